@@ -1,0 +1,1 @@
+"""Fast, reproducible Markov chain Monte Carlo on JAX."""
