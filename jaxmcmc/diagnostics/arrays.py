@@ -1,0 +1,111 @@
+"""Check inputs, choose NumPy or JAX for them, and cut the work into bounded pieces."""
+
+import math
+import os
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeAlias, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+Array: TypeAlias = Any  # NumPy's on the host, JAX's under a trace
+T = TypeVar("T")
+
+BATCH_VALUES = 2**17  # small enough to stay in cache, large enough that threads seldom wait
+VALUES_IN_FLIGHT = 2**20  # over all threads, so that memory does not grow with the cores
+
+
+def namespace(x: Array) -> Any:
+    """JAX only for tracers: compiling takes longer than NumPy needs for the whole job."""
+    return jnp if isinstance(x, jax.core.Tracer) else np
+
+
+def real_array(x: Any, name: str) -> Array:
+    """`x` as a tracer or a NumPy array of real numbers, uncopied."""
+    array = x if namespace(x) is jnp else np.asarray(x)
+    if not any(jnp.issubdtype(array.dtype, kind) for kind in (jnp.floating, jnp.integer, bool)):
+        found = type(x).__name__ if array.dtype == object else array.dtype
+        raise TypeError(f"{name} must be one array of real numbers, not {found}")
+    return array
+
+
+def chain_array(x: Any, name: str = "x") -> Array:
+    """`x` as a real array with leading (chain, draw) axes."""
+    x = real_array(x, name)
+    if x.ndim < 2:
+        raise ValueError(
+            f"{name} must be shaped (chain, draw, ...), not {x.shape}; "
+            "for a single chain, add a leading axis"
+        )
+    if 0 in x.shape[:2]:
+        raise ValueError(f"{name} has no draws: its shape is {x.shape}")
+    return x
+
+
+def as_float(x: Array) -> Array:
+    """`x` in the widest float on offer, and contiguous on the host."""
+    return x.astype(float) if namespace(x) is jnp else np.ascontiguousarray(x, float)
+
+
+def map_variables(fn: Callable[[Array], Sequence[Array]], x: Array) -> list[Array]:
+    """Apply `fn` to blocks of `x` shaped (variable, chain, draw).
+
+    Each output of `fn` leads with the variable axis, and comes back ending in `x.shape[2:]`.
+    """
+    xp = namespace(x)
+    chains, draws, *shape = x.shape
+    x = xp.moveaxis(x, (0, 1), (-2, -1))
+    count = max(1, BATCH_VALUES // (chains * draws))
+    blocks = [x] if xp is jnp else list(_blocks(x, count))
+    outputs = map_threads(
+        lambda block: fn(block.reshape(-1, chains, draws)), blocks, count * chains * draws
+    )
+    joined = next(outputs) if len(blocks) == 1 else _join(outputs, math.prod(shape))
+    return [xp.moveaxis(y, 0, -1).reshape((*y.shape[1:], *shape))[()] for y in joined]
+
+
+def _join(outputs: Iterator[Sequence[np.ndarray]], variables: int) -> list[np.ndarray]:
+    """Concatenate the blocks' outputs as they arrive, so that none is held twice."""
+    joined: list[np.ndarray] = []
+    start = 0
+    for parts in outputs:
+        joined = joined or [np.empty((variables, *part.shape[1:])) for part in parts]
+        for whole, part in zip(joined, parts):
+            whole[start : start + len(part)] = part
+        start += len(parts[0])
+    return joined
+
+
+def _blocks(x: np.ndarray, count: int) -> Iterator[np.ndarray]:
+    """Views of at most `count` variables each. Flattening first could copy all of `x`."""
+    if math.prod(x.shape[:-2]) <= count:
+        yield x
+    elif step := count // math.prod(x.shape[1:-2]):
+        yield from (x[start : start + step] for start in range(0, len(x), step))
+    else:
+        for row in x:
+            yield from _blocks(row, count)
+
+
+def map_threads(fn: Callable[[Array], T], items: Sequence[Array], values: int) -> Iterator[T]:
+    """`map` over items of about `values` numbers each, on as many cores as memory allows."""
+
+    def quietly(item: Array) -> T:
+        # Degenerate variables divide by zero on the way; their results are replaced afterwards.
+        with np.errstate(all="ignore"):
+            return fn(item)
+
+    workers = min(len(items), _cores(), VALUES_IN_FLIGHT // max(values, 1))
+    if workers < 2 or namespace(items[0]) is jnp:
+        yield from map(quietly, items)
+    else:
+        with ThreadPoolExecutor(workers) as pool:
+            yield from pool.map(quietly, items)
+
+
+def _cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
