@@ -1,1 +1,38 @@
 """Fast, reproducible Markov chain Monte Carlo on JAX."""
+
+from jaxmcmc import constraints, diagnostics, dist, plots, targets
+from jaxmcmc.core.kernel import Info, Kernel, accept
+from jaxmcmc.core.struct import static
+from jaxmcmc.drivers.host import sample
+from jaxmcmc.drivers.pure import run
+from jaxmcmc.drivers.starts import per_chain
+from jaxmcmc.kernels.exact import Conditional, Draw
+from jaxmcmc.kernels.gibbs import Gibbs
+from jaxmcmc.kernels.hastings import Independence, MetropolisHastings
+from jaxmcmc.kernels.walk import RandomWalk
+from jaxmcmc.problems import SamplingWarning
+from jaxmcmc.result import Result, State
+
+__all__ = [
+    "Conditional",
+    "Draw",
+    "Gibbs",
+    "Independence",
+    "Info",
+    "Kernel",
+    "MetropolisHastings",
+    "RandomWalk",
+    "Result",
+    "SamplingWarning",
+    "State",
+    "accept",
+    "constraints",
+    "diagnostics",
+    "dist",
+    "per_chain",
+    "plots",
+    "run",
+    "sample",
+    "static",
+    "targets",
+]

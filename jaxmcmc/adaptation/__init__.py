@@ -1,0 +1,1 @@
+"""What kernels learn during warm-up."""

@@ -1,0 +1,1 @@
+"""What every sampler is made of: targets, the kernel protocol, noise and staged functions."""

@@ -1,0 +1,70 @@
+"""Small array helpers that work on the host and under a trace."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+PyTree = Any
+
+
+def is_traced(tree: PyTree) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def namespace(tree: PyTree) -> Any:
+    """NumPy for concrete values, which saves compiling each small operation; else jax.numpy."""
+    return jnp if is_traced(tree) else np
+
+
+def as_array(value: Any, dtype: Any = None) -> Any:
+    return namespace(value).asarray(value, dtype)
+
+
+def is_float(dtype: Any) -> bool:
+    return bool(jnp.issubdtype(dtype, jnp.floating))
+
+
+def default_float() -> np.dtype:
+    return np.dtype(jax.dtypes.canonicalize_dtype(np.float64))
+
+
+def default_int() -> np.dtype:
+    return np.dtype(jax.dtypes.canonicalize_dtype(np.int64))
+
+
+def template_of(tree: PyTree, skip_axes: int = 0) -> PyTree:
+    """Shapes and dtypes alone, without the first `skip_axes` axes."""
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[skip_axes:], x.dtype), tree)
+
+
+def zeros_of(template: PyTree, *leading: int) -> PyTree:
+    return jax.tree.map(lambda x: jnp.zeros((*leading, *x.shape), x.dtype), template)
+
+
+def size_of(tree: PyTree) -> int:
+    return sum(leaf.size for leaf in jax.tree.leaves(tree))
+
+
+def bytes_of(tree: PyTree) -> int:
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
+
+
+def repeat(tree: PyTree, count: int) -> PyTree:
+    """Add a leading axis of `count` copies; on the host they share their memory."""
+    xp = namespace(tree)
+    return jax.tree.map(lambda x: xp.broadcast_to(x, (count, *x.shape)), tree)
+
+
+def take(tree: PyTree, index: Any) -> PyTree:
+    return jax.tree.map(lambda x: x[index], tree)
+
+
+def select(condition: Any, chosen: PyTree, otherwise: PyTree) -> PyTree:
+    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), chosen, otherwise)
+
+
+def matmul(a: Any, b: Any) -> jax.Array:
+    """A product at full precision: by default, GPUs round float32 inputs to 10 bits."""
+    return jnp.matmul(a, b, precision="highest")

@@ -1,0 +1,123 @@
+"""Turning what users pass into checked arrays, on the host wherever possible."""
+
+import contextlib
+import numbers
+import os
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxmcmc.core.arrays import PyTree, as_array, default_int, is_float, is_traced
+from jaxmcmc.core.staging import Staged, stage
+from jaxmcmc.names import named_leaves
+
+
+def precision(dtype: Any) -> contextlib.AbstractContextManager[Any]:
+    """Compute in `dtype`, float64 if None, in this thread alone."""
+    chosen = np.dtype(np.float64 if dtype is None else dtype)
+    if chosen not in (np.float32, np.float64):
+        raise ValueError(f"dtype must be float32 or float64; got {chosen}.")
+    return jax.enable_x64(bool(chosen == np.float64))
+
+
+def under_trace() -> bool:
+    """Whether the caller is inside `jit`, `scan` or the like, even with no traced arguments."""
+    return is_traced(jax.device_put(np.int32(0)))
+
+
+def count(value: Any, name: str, least: int = 1) -> int:
+    if is_traced(value):
+        raise TypeError(f"{name} sets an array's shape, so it must be a Python int, not a tracer.")
+    number = np.asarray(value)
+    if number.shape or number.dtype.kind not in "iuf" or not float(number).is_integer():
+        raise TypeError(f"{name} must be a whole number; got {value!r}.")
+    if number < least:
+        raise ValueError(f"{name} must be at least {least}; got {value}.")
+    return int(number)
+
+
+def require_memory(needed: int, advice: str) -> None:
+    """Refuse now what would otherwise be killed later: the system hands out memory on first use."""
+    if not hasattr(os, "sysconf"):  # Windows refuses the allocation itself
+        return
+    total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    if needed > 0.8 * total:
+        raise ValueError(
+            f"The draws would take {needed / 2**30:,.1f} GiB, and this machine has "
+            f"{total / 2**30:,.1f} GiB of memory in all. {advice}"
+        )
+
+
+def as_data(data: PyTree, dtype: np.dtype | None = None) -> PyTree:
+    """Numbers, and lists of them, as arrays, with floats in `dtype`. Other leaves stay as they are."""
+
+    def convert(leaf: Any) -> Any:
+        if isinstance(leaf, np.ma.MaskedArray) and np.ma.is_masked(leaf):
+            raise ValueError("JAX ignores masks. Pass the values and the mask as separate data.")
+        if not isinstance(leaf, jax.Array):
+            is_table = hasattr(leaf, "columns")  # a data frame is indexed by name
+            if is_table or not (isinstance(leaf, numbers.Number | list) or hasattr(leaf, "__array__")):
+                return leaf
+            array = np.asarray(leaf)
+            if array.dtype.kind not in "biufc":
+                return leaf
+            leaf = _narrow(array)
+        if dtype is not None and is_float(leaf.dtype) and leaf.dtype != dtype:
+            return as_array(leaf, dtype)
+        return leaf
+
+    return jax.tree.map(convert, data, is_leaf=_is_list_of_numbers)
+
+
+def _is_list_of_numbers(node: Any) -> bool:
+    return isinstance(node, list) and bool(node) and all(isinstance(x, numbers.Number) for x in node)
+
+
+def _narrow(array: np.ndarray) -> np.ndarray:
+    """In a dtype that JAX has at its current precision."""
+    narrow = array.astype(jax.dtypes.canonicalize_dtype(array.dtype.newbyteorder("=")), copy=False)
+    if array.dtype.kind in "iu" and narrow.dtype != array.dtype and np.any(narrow != array):
+        raise ValueError(f"Some integers do not fit in {default_int()}. Use float64 precision.")
+    return narrow
+
+
+def as_position(position: PyTree) -> PyTree:
+    leaves = []
+    for name, leaf in named_leaves(position):
+        array = leaf if is_traced(leaf) else np.asarray(leaf)
+        if not is_float(array.dtype) and array.dtype.kind not in "biu":
+            raise TypeError(f"init must hold real numbers, but {name!r} is {leaf!r}.")
+        leaves.append(array if is_traced(array) else _narrow(array))
+    if not any(leaf.size for leaf in leaves):
+        raise ValueError("init holds no numbers. Give a starting position, such as 0.0.")
+    return jax.tree.unflatten(jax.tree.structure(position), leaves)
+
+
+def stage_density(
+    logdensity: Callable[..., Any], template: PyTree, data: PyTree, dtype: np.dtype
+) -> Staged:
+    def scalar(lp: Any) -> jax.Array:
+        if not isinstance(lp, jax.Array | np.ndarray | numbers.Real):
+            raise TypeError(f"logdensity must return one number, not {type(lp).__name__}.")
+        if jnp.shape(lp) != ():
+            raise ValueError(
+                f"logdensity must return one number (a scalar), but returned shape {jnp.shape(lp)}. "
+                "Add up its terms with jnp.sum."
+            )
+        if jnp.iscomplexobj(lp) or jnp.result_type(lp) == bool:
+            raise TypeError(f"logdensity must return a real number, not {jnp.result_type(lp)}.")
+        return jnp.asarray(lp, dtype)
+
+    return stage(logdensity, template, name="logdensity", data=data, then=scalar)
+
+
+def nan_in(data: PyTree) -> str | None:
+    """The name of the first array in `data` that holds a NaN."""
+    for name, leaf in named_leaves({"data": data}):
+        concrete = isinstance(leaf, np.ndarray | jax.Array) and not is_traced(leaf)
+        if concrete and is_float(leaf.dtype) and np.isnan(np.asarray(leaf)).any():
+            return name
+    return None

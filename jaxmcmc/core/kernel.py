@@ -1,0 +1,203 @@
+"""The kernel protocol, and the one accept step."""
+
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+
+from jaxmcmc.core.arrays import PyTree, is_float, select
+from jaxmcmc.core.noise import Stream
+from jaxmcmc.core.struct import Struct
+from jaxmcmc.core.target import Point, Target
+
+WARMUP = 1000
+"""The default warm-up, in steps, of a kernel that does not ask for its own."""
+
+
+class Info(Struct):
+    """What happened in one step."""
+
+    accepted: Any
+    """Whether the proposal was taken, or the share that were; None for an exact draw."""
+    faults: dict[str, Any]
+    """Events that drivers count over every step and report, such as "nan"."""
+    stats: dict[str, Any]
+    """Small values that are stored beside each kept draw."""
+    blocks: dict[str, "Info"] | None = None
+    """For a Gibbs sweep, the same for each block."""
+
+
+class Window(Struct):
+    """One round of warm-up, over all chains."""
+
+    seen: PyTree
+    """What `Tuner.explore` reported, by default each `Point`, with leading (chain, step) axes."""
+    accepted: jax.Array
+    """Shaped (chain, step)."""
+    done: jax.Array
+    """Warm-up steps so far, this round included."""
+    total: jax.Array
+
+
+class Kernel(Struct):
+    """A Markov transition: settings alone, with no target. Subclasses must define `move`.
+
+    `point.x` is one unconstrained vector, whatever the position's structure and constraints.
+    """
+
+    uses_gradient: ClassVar[bool] = False
+    """Whether points carry their gradient."""
+
+    def move(
+        self, target: Target, noise: PyTree, point: Point, tuning: PyTree
+    ) -> tuple[Point, Info]:
+        """One step of one chain, which must leave the target invariant."""
+        raise NotImplementedError(f"{type(self).__name__} must define move()")
+
+    def noise(self, target: Target, stream: Stream, tuning: PyTree) -> PyTree:
+        """The part of a step that does not depend on the chain. Drivers make it in bulk."""
+        return stream.key()
+
+    def init(self, target: Target) -> PyTree:
+        """The tuning before any warm-up. All chains share it."""
+        return None
+
+    def adapt(self, target: Target, tuning: PyTree, window: Window) -> PyTree:
+        """New tuning after a round of warm-up."""
+        return tuning
+
+    def tuner(self, target: Target) -> "Tuner | None":
+        """What runs the warm-up; None if there is nothing to learn."""
+        return None if type(self).adapt is Kernel.adapt else Tuner(self)
+
+    def prepare(self, target: Target, data: PyTree) -> "Kernel":
+        """Fit the settings to the target's shapes, and stage the user's functions."""
+        return self
+
+    def check(self, target: Target) -> None:
+        """Raise if the prepared kernel cannot move this target."""
+        target.require_density(type(self).__name__)
+        target.require_continuous(type(self).__name__)
+
+    def integers(self, target: Target) -> set[int]:
+        """The indices of the leaves for which the prepared kernel draws integers."""
+        return set()
+
+    def locate(self, target: Target, value: PyTree, lp: Any = None) -> Point:
+        """The point at a natural value. `lp` is the density there, if it is known."""
+        x = target.unconstrain(value)
+        if self.uses_gradient:
+            return target.evaluate(x, gradient=True)
+        return Point(x, target.lp(value) if lp is None else lp, target.constrain(x)[1])
+
+    def value(self, target: Target, x: PyTree) -> PyTree:
+        """The natural value at a point's `x`."""
+        return target.constrain(x)[0]
+
+    def bind(
+        self,
+        logdensity: Callable[..., Any] | None,
+        data: PyTree = None,
+        constraints: PyTree = None,
+    ) -> Any:
+        """A `Sampler` with `init`, `warmup`, `step` and `refresh`, for loops of your own."""
+        from jaxmcmc.drivers.step import Sampler  # the one import that points upward
+
+        return Sampler(self, logdensity, data, constraints)
+
+
+class NaturalKernel(Kernel):
+    """A kernel whose `point.x` is the natural value itself, which may hold integers."""
+
+    def check(self, target: Target) -> None:
+        target.require_density(type(self).__name__)
+
+    def locate(self, target: Target, value: PyTree, lp: Any = None) -> Point:
+        return Point(value, target.lp(value) if lp is None else lp)
+
+    def value(self, target: Target, x: PyTree) -> PyTree:
+        return x
+
+
+class Tuner(Struct):
+    """Warm-up as rounds: chains `explore` apart, then `pool` what they saw.
+
+    `shared` is common to all chains and fixed during a round. `scratch` is each chain's own, and
+    may change at every step. Neither outlives the warm-up. The base class moves with the kernel
+    and pools with its `adapt`.
+    """
+
+    kernel: Kernel
+
+    def steps(self, target: Target, chains: int) -> int:
+        """The length of the default warm-up."""
+        return WARMUP
+
+    def round_length(self, target: Target) -> int:
+        return 50
+
+    def start(self, target: Target, tuning: PyTree, total: jax.Array) -> PyTree:
+        """The first `shared`, for a warm-up of `total` steps."""
+        return tuning
+
+    def scratch(self, target: Target, shared: PyTree) -> PyTree:
+        return None
+
+    def noise(self, target: Target, stream: Stream, shared: PyTree) -> PyTree:
+        return self.kernel.noise(target, stream, shared)
+
+    def explore(
+        self, target: Target, noise: PyTree, point: Point, shared: PyTree, scratch: PyTree
+    ) -> tuple[Point, Info, PyTree, PyTree]:
+        """One step, which need not be invariant: the point, info, scratch and what was seen."""
+        point, info = self.kernel.move(target, noise, point, shared)
+        return point, info, scratch, point
+
+    def pool(
+        self, target: Target, shared: PyTree, scratch: PyTree, window: Window
+    ) -> tuple[PyTree, PyTree]:
+        """New `shared` and `scratch`; the second has a leading chain axis."""
+        return self.kernel.adapt(target, shared, window), scratch
+
+    def finish(self, target: Target, shared: PyTree) -> PyTree:
+        """The tuning to sample with."""
+        return shared
+
+
+def accept(
+    log_uniform: jax.Array, current: Point, proposal: Point, log_correction: Any = 0.0
+) -> tuple[Point, Info]:
+    """The Metropolis-Hastings choice. Proposals with a NaN or +inf density are refused and counted.
+
+    `log_correction` is log q(current | proposal) - log q(proposal | current).
+    """
+    infinite = proposal.lp == jnp.inf
+    nan = jnp.isnan(proposal.lp)
+    log_ratio = proposal.logdensity - current.logdensity
+    if not isinstance(log_correction, float) or log_correction:
+        nan |= (proposal.lp > -jnp.inf) & ~jnp.less(log_correction, jnp.inf)
+        log_ratio += log_correction
+    accepted = (log_uniform < log_ratio) & ~infinite & ~nan
+    info = Info(accepted, {"nan": nan, "infinite": infinite}, {"accepted": accepted})
+    return select(accepted, proposal, current), info
+
+
+def integer_leaves(target: Target, drawn: PyTree) -> set[int]:
+    """The indices of the moving leaves that are not floats in the template `drawn`."""
+    leaves = zip(target.moving.indices, jax.tree.leaves(drawn))
+    return {index for index, leaf in leaves if not is_float(leaf.dtype)}
+
+
+def cast(value: PyTree, target: Target) -> PyTree:
+    return jax.tree.map(lambda x, like: x.astype(like.dtype), value, target.template)
+
+
+def require_kernel(kernel: Any, name: str) -> None:
+    if isinstance(kernel, type) and issubclass(kernel, Kernel):
+        raise TypeError(f"{name} is a class; call it: {kernel.__name__}(...).")
+    if not isinstance(kernel, Kernel):
+        raise TypeError(
+            f"{name} must be a kernel, such as mc.RandomWalk() or mc.Conditional(fn); "
+            f"got {kernel!r}."
+        )

@@ -1,0 +1,178 @@
+"""Users' functions as values: traced once, compared by what they compute.
+
+A staged function is a pytree. Its leaves are the data and the arrays that it closes over, and its
+structure holds the trace, so two of them share a compiled program exactly when the traces agree.
+"""
+
+import inspect
+import math
+import weakref
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
+
+from jaxmcmc.core.arrays import PyTree, template_of
+from jaxmcmc.core.struct import Struct, static
+
+_NOT_TRACEABLE = (
+    jax.errors.ConcretizationTypeError,
+    jax.errors.NonConcreteBooleanIndexError,
+    jax.errors.TracerArrayConversionError,
+    jax.errors.TracerIntegerConversionError,
+)
+
+
+class Outline(NamedTuple):
+    """What a trace computes, how many numbers it makes, and its largest array."""
+
+    fingerprint: Hashable
+    work: int
+    largest: int
+
+
+class Trace:
+    """A jaxpr that is equal to any other that computes the same thing."""
+
+    def __init__(self, jaxpr: Jaxpr, inputs: PyTree, output: PyTree) -> None:
+        self.jaxpr, self.inputs, self.output = jaxpr, jax.tree.leaves(inputs), output
+        fingerprint, self.work, self.largest = _outline(jaxpr)
+        self._identity = (fingerprint, jax.tree.structure(output))
+        self._hash = hash(fingerprint)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Trace) and self._identity == other._identity
+
+
+class Staged(Struct):
+    """A function with its data bound, for arguments of fixed shapes."""
+
+    constants: tuple[Any, ...]
+    data: tuple[Any, ...]
+    trace: Trace = static()
+
+    def __call__(self, *arguments: PyTree) -> PyTree:
+        given = zip(jax.tree.leaves(arguments), self.trace.inputs, strict=True)
+        flat = [x if x.dtype == like.dtype else x.astype(like.dtype) for x, like in given]
+        results = jax.core.eval_jaxpr(self.trace.jaxpr, self.constants, *flat, *self.data)
+        return jax.tree.unflatten(jax.tree.structure(self.output), map(jnp.asarray, results))
+
+    @property
+    def output(self) -> PyTree:
+        """The result's structure, shapes and dtypes."""
+        return self.trace.output
+
+
+def stage(
+    function: Callable[..., PyTree],
+    *templates: PyTree,
+    name: str,
+    data: PyTree = None,
+    then: Callable[[Any], PyTree] = lambda result: result,
+) -> Staged:
+    """Trace `then(function(*arguments, data))` afresh; `data` is left out when it is None.
+
+    `name` is what error messages call the function.
+    """
+    if not callable(function):
+        raise TypeError(f"{name} must be a function; got {function!r}")
+    leaves, structure = jax.tree.flatten(data)
+    arrays = {i: x for i, x in enumerate(leaves) if _is_numeric(x)}
+
+    def call(arguments: tuple[PyTree, ...], traced: dict[int, Any]) -> PyTree:
+        if data is not None:
+            filled = [traced.get(i, leaf) for i, leaf in enumerate(leaves)]
+            arguments = (*arguments, jax.tree.unflatten(structure, filled))
+        try:
+            return then(function(*arguments))
+        except _NOT_TRACEABLE as error:
+            raise TypeError(
+                f"JAX cannot trace {name}. Use jax.numpy in place of numpy, math and scipy, and "
+                "jnp.where in place of `if` or a boolean mask. Numbers that set a shape or a "
+                f"loop's length belong in a closure, not in `data`.\n\n{error}"
+            ) from error
+        except TypeError:
+            _check_signature(function, len(arguments), name, data is not None)
+            raise
+
+    closed, output = jax.make_jaxpr(call, return_shape=True)(templates, arrays)
+    constants = tuple(x if isinstance(x, jax.Array) else np.asarray(x) for x in closed.consts)
+    trace = Trace(closed.jaxpr, templates, template_of(output))
+    return Staged(constants, tuple(arrays.values()), trace)
+
+
+def traces_in(tree: PyTree) -> list[Trace]:
+    nodes = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, Staged))
+    return [node.trace for node in nodes if isinstance(node, Staged)]
+
+
+def _is_numeric(leaf: Any) -> bool:
+    is_host_array = isinstance(leaf, np.ndarray) and leaf.dtype.kind not in "OSUMm"
+    return is_host_array or isinstance(leaf, jax.Array)
+
+
+def _check_signature(function: Callable[..., Any], count: int, name: str, has_data: bool) -> None:
+    try:
+        inspect.signature(function).bind(*range(count))
+    except TypeError as error:
+        hint = "`data` is given, so it comes last" if has_data else "no `data` is given"
+        raise TypeError(f"{name} must take {count} argument(s): {hint} ({error})") from None
+
+
+# Each jax.numpy function is a cached inner jaxpr, so most of a fresh trace has been seen before.
+_outlines: weakref.WeakKeyDictionary[Jaxpr, Outline] = weakref.WeakKeyDictionary()
+
+
+def _outline(jaxpr: Jaxpr) -> Outline:
+    if (known := _outlines.get(jaxpr)) is not None:
+        return known
+    number = {var: i for i, var in enumerate((*jaxpr.constvars, *jaxpr.invars))}
+    parts: list[Hashable] = [tuple(var.aval for var in number)]
+    work = largest = 0
+
+    def refer(atom: Any) -> Hashable:
+        return (atom.aval, by_value(atom.val)) if isinstance(atom, Literal) else number[atom]
+
+    for equation in jaxpr.eqns:
+        inner: list[Outline] = []
+        settings = equation.params
+        if equation.primitive.name in ("custom_jvp_call", "custom_vjp_call"):
+            # The derivative rule is a new closure on every trace; its name is in the debug info.
+            body = settings["call_jaxpr"]
+            settings = {"body": body, "rule": body.jaxpr.debug_info.func_src_info}
+        frozen = tuple((key, _freeze(value, inner)) for key, value in settings.items())
+        parts.append((equation.primitive, frozen, *map(refer, equation.invars)))
+        sizes = [math.prod(getattr(var.aval, "shape", ())) for var in equation.outvars]
+        if equation.primitive.name == "dot_general":
+            work += max(var.aval.size for var in equation.invars)  # type: ignore[attr-defined]
+        work += settings.get("length", 1) * sum(o.work for o in inner) if inner else sum(sizes)
+        largest = max([largest, *sizes, *(o.largest for o in inner)])
+        for var in equation.outvars:
+            number[var] = len(number)
+    _outlines[jaxpr] = outline = Outline((*parts, *map(refer, jaxpr.outvars)), work, largest)
+    return outline
+
+
+def _freeze(value: Any, inner: list[Outline]) -> Hashable:
+    """An equation's setting as a hashable value. Jaxprs inside it are added to `inner`."""
+    if isinstance(value, Jaxpr | ClosedJaxpr):
+        inner.append(_outline(value if isinstance(value, Jaxpr) else value.jaxpr))
+        return inner[-1].fingerprint, *map(by_value, getattr(value, "consts", ()))
+    if isinstance(value, tuple | list):
+        return tuple(_freeze(item, inner) for item in value)
+    return value if isinstance(value, Hashable) else object()
+
+
+def by_value(array: Any) -> Hashable:
+    """A constant that is compiled into a program, as part of that program's identity."""
+    if isinstance(array, jax.core.Tracer):
+        return object()
+    if isinstance(array, jax.Array) and jnp.issubdtype(array.dtype, jax.dtypes.prng_key):
+        array = jax.random.key_data(array)
+    return np.asarray(array).tobytes()

@@ -1,0 +1,202 @@
+"""The distribution that a kernel moves on: a density, its constraints, and which leaves move."""
+
+import difflib
+import functools
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxmcmc.constraints import Constraint
+from jaxmcmc.core.arrays import PyTree, is_float
+from jaxmcmc.core.staging import Staged
+from jaxmcmc.core.struct import Struct, static
+from jaxmcmc.names import path_name
+
+
+class Point(Struct):
+    """Where a chain is, in its kernel's coordinates, with what is known about that place."""
+
+    x: PyTree
+    lp: Any = None
+    """The user's log density, on the natural scale."""
+    log_jacobian: Any = None
+    gradient: Any = None
+    """Of `logdensity` with respect to `x`, for kernels that use it."""
+
+    @property
+    def logdensity(self) -> jax.Array:
+        """The log density of `x` itself, which is what an acceptance ratio compares."""
+        return self.lp if self.log_jacobian is None else self.lp + self.log_jacobian
+
+
+class Leaf(NamedTuple):
+    name: str
+    shape: tuple[int, ...]
+    dtype: np.dtype
+
+    @property
+    def template(self) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(self.shape, self.dtype)
+
+
+class Part(NamedTuple):
+    """Some of a position's leaves, arranged as a pytree."""
+
+    structure: Any
+    indices: tuple[int, ...]
+
+    @classmethod
+    def of(cls, indices: PyTree) -> "Part":
+        flat, structure = jax.tree.flatten(indices)
+        return cls(structure, tuple(flat))
+
+    def gather(self, leaves: Sequence[Any]) -> PyTree:
+        return jax.tree.unflatten(self.structure, [leaves[i] for i in self.indices])
+
+
+class Target(Struct):
+    """The law of a *value*: the whole position, or one Gibbs block of it given the rest."""
+
+    density: Staged | None
+    constraints: tuple[Constraint, ...]
+    context: tuple[Any, ...] | None
+    """For a block, the current value of every leaf."""
+    leaves: tuple[Leaf, ...] = static()
+    whole: Part = static()
+    moving: Part = static()
+    dtype: np.dtype = static()
+
+    @property
+    def template(self) -> PyTree:
+        return self.moving.gather([leaf.template for leaf in self.leaves])
+
+    @property
+    def position_template(self) -> PyTree:
+        return self.whole.gather([leaf.template for leaf in self.leaves])
+
+    @property
+    def moving_leaves(self) -> list[tuple[Leaf, Constraint]]:
+        return [(self.leaves[i], self.constraints[i]) for i in self.moving.indices]
+
+    @property
+    def label(self) -> str:
+        return ", ".join(repr(self.leaves[i].name) for i in self.moving.indices)
+
+    @property
+    def free_shapes(self) -> list[tuple[int, ...]]:
+        return [constraint.free_shape(leaf.shape) for leaf, constraint in self.moving_leaves]
+
+    @property
+    def size(self) -> int:
+        """The length of the unconstrained vector."""
+        return sum(map(math.prod, self.free_shapes))
+
+    def position(self, value: PyTree) -> PyTree:
+        """The whole position in which the moving leaves hold `value`."""
+        if self.context is None:
+            return value
+        return self.whole.gather(self.spread(value))
+
+    def spread(self, value: PyTree) -> tuple[Any, ...]:
+        """Every leaf of the position, with `value` in place of the moving ones."""
+        leaves = list(self.context or [None] * len(self.leaves))
+        for index, leaf in zip(self.moving.indices, jax.tree.leaves(value), strict=True):
+            leaves[index] = leaf
+        return tuple(leaves)
+
+    def inside(self, value: PyTree) -> list[jax.Array]:
+        """For each moving leaf, whether it meets its constraint."""
+        return [c.contains(x) for (_, c), x in zip(self.moving_leaves, jax.tree.leaves(value))]
+
+    def contains(self, value: PyTree) -> jax.Array:
+        return functools.reduce(operator.and_, self.inside(value))
+
+    def lp(self, value: PyTree) -> jax.Array:
+        """The user's log density at a natural value."""
+        assert self.density is not None
+        return self.density(self.position(value))
+
+    def unconstrain(self, value: PyTree) -> jax.Array:
+        leaves = zip(self.moving_leaves, jax.tree.leaves(value))
+        return jnp.concatenate([jnp.ravel(c.unconstrain(x)) for (_, c), x in leaves])
+
+    def constrain(self, x: jax.Array) -> tuple[PyTree, Any]:
+        """The natural value of an unconstrained vector, and the log Jacobian if there is one."""
+        shapes = self.free_shapes
+        pieces = jax.lax.split(x, list(map(math.prod, shapes))) if len(shapes) > 1 else [x]
+        leaves = zip(self.moving_leaves, pieces, shapes)
+        values, terms = zip(*(c.constrain(piece.reshape(s)) for (_, c), piece, s in leaves))
+        terms = tuple(term for term in terms if term is not None)
+        log_jacobian = functools.reduce(operator.add, terms) if terms else None
+        return jax.tree.unflatten(self.moving.structure, values), log_jacobian
+
+    def evaluate(self, x: jax.Array, gradient: bool = False) -> Point:
+        """The point at an unconstrained vector."""
+
+        def logdensity(x: jax.Array) -> tuple[jax.Array, Point]:
+            value, log_jacobian = self.constrain(x)
+            point = Point(x, self.lp(value), log_jacobian)
+            return point.logdensity, point
+
+        if not gradient:
+            return logdensity(x)[1]
+        slope, point = jax.grad(logdensity, has_aux=True)(x)
+        return point.replace(gradient=slope)
+
+    def find(self, name: str, where: str) -> PyTree:
+        """The indices of the leaves under a key, field or dotted path of the value."""
+        found: dict[str, PyTree] = {}
+
+        def visit(path: tuple[Any, ...], node: PyTree) -> bool:
+            if path or isinstance(node, int):
+                found[path_name(path)] = node
+            return False
+
+        indices = self.moving.gather(range(len(self.leaves)))
+        jax.tree.leaves_with_path(indices, is_leaf=visit, is_leaf_takes_path=True)
+        if name not in found:
+            close = difflib.get_close_matches(name, found, n=1)
+            known = ", ".join(map(repr, list(found)[:12])) + (", ..." if len(found) > 12 else "")
+            hint = f"Did you mean {close[0]!r}?" if close else f"It has {known}."
+            raise ValueError(f"{where} names {name!r}, which is not in the position. {hint}")
+        return found[name]
+
+    def require_density(self, kernel: str) -> None:
+        if self.density is None:
+            raise ValueError(f"{kernel} needs a log density, but logdensity is None.")
+
+    def require_continuous(self, kernel: str) -> None:
+        for leaf, _ in self.moving_leaves:
+            if not is_float(leaf.dtype):
+                raise ValueError(
+                    f"{kernel} moves real numbers, but {leaf.name!r} is an integer. Give it a "
+                    "Gibbs block of its own: a Conditional, a Draw, or MetropolisHastings with "
+                    "an integer proposal."
+                )
+
+
+def conform(value: PyTree, template: PyTree, source: str) -> PyTree:
+    """`value` as arrays, once it is known to have the structure and shapes of `template`."""
+    structure = jax.tree.structure(template)
+    try:
+        leaves = [jnp.asarray(leaf) for leaf in structure.flatten_up_to(value)]
+    except (TypeError, ValueError):
+        leaves = []
+    if [x.shape for x in leaves] != [x.shape for x in jax.tree.leaves(template)]:
+        expected, got = (jax.tree.map(np.shape, tree) for tree in (template, value))
+        raise ValueError(f"{source} must give a value of shape {expected}, but gave {got}.")
+    return jax.tree.unflatten(structure, leaves)
+
+
+def nudged(value: PyTree, ulps: Any) -> PyTree:
+    """`value` moved toward zero by about `ulps` floats, to show the rounding in a density."""
+
+    def nudge(x: Any) -> Any:
+        return (x * (1 - ulps * np.finfo(x.dtype).eps)).astype(x.dtype) if is_float(x.dtype) else x
+
+    return jax.tree.map(nudge, value)

@@ -1,0 +1,116 @@
+"""Exact rejection samplers whose first trial uses noise drawn in bulk."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.scipy.special import gammaln
+
+from jaxmcmc.core.arrays import PyTree, select
+from jaxmcmc.core.noise import Seed, Shape, Stream
+
+Trial = Callable[[PyTree], tuple[jax.Array, PyTree]]
+
+
+def _first_accepted(
+    trial: Trial, first: PyTree, again: Callable[[Stream], PyTree], seed: Seed, dtype: Any
+) -> PyTree:
+    """Repeat an element-wise `trial` on fresh noise until no element is refused."""
+
+    def retry(state: tuple[Any, jax.Array, PyTree]) -> tuple[Any, jax.Array, PyTree]:
+        attempt, waiting, value = state
+        refused, candidate = trial(again(Stream(seed, attempt, dtype)))
+        return attempt + 1, waiting & refused, select(waiting, candidate, value)
+
+    start = (jnp.uint32(0), *trial(first))
+    return lax.while_loop(lambda state: jnp.any(state[1]), retry, start)[2]
+
+
+def _gamma_trial_noise(stream: Stream, shape: Shape) -> PyTree:
+    return stream.normal(shape), stream.log_uniform(shape)
+
+
+def gamma_noise(stream: Stream, shape: Shape) -> PyTree:
+    return _gamma_trial_noise(stream, shape), stream.seed()
+
+
+def gamma(noise: PyTree, concentration: Any) -> tuple[jax.Array, jax.Array]:
+    """A unit-rate gamma variate as `(base, log_shrink)`, whose value is base * exp(log_shrink).
+
+    Marsaglia and Tsang (2000). A concentration under 1 is raised by 1 and the draw is shrunk by a
+    power of a uniform, kept as a log because it underflows so easily.
+    """
+    first, seed = noise
+    shape, dtype = first[0].shape, first[0].dtype
+    concentration = jnp.asarray(concentration, dtype)
+    small = concentration < 1
+    d = jnp.where(small, concentration + 2 / 3, concentration - 1 / 3)
+    c = lax.rsqrt(9 * d)
+
+    def trial(noise: PyTree) -> tuple[jax.Array, PyTree]:
+        normal, log_uniform = noise
+        w = c * normal
+        # The usual test with its large terms cancelled by hand, so that float32 suffices.
+        log_accept = 3 * d * (jnp.log1p(w) - w * (1 - w * (1 / 2 - w / 3)))
+        # Given acceptance, the unspent part of the uniform is a fresh uniform.
+        spare = log_uniform - log_accept
+        # Written so that NaN parameters are not refused, and cannot loop for ever.
+        return (w <= -1) | (spare >= 0), (d * (1 + w) ** 3, spare)
+
+    base, spare = _first_accepted(trial, first, lambda s: _gamma_trial_noise(s, shape), seed, dtype)
+    return base, jnp.where(small, spare / concentration, 0)
+
+
+def log_gamma(noise: PyTree, concentration: Any) -> jax.Array:
+    base, log_shrink = gamma(noise, concentration)
+    return jnp.log(base) + log_shrink
+
+
+def _poisson_trial_noise(stream: Stream, shape: Shape) -> PyTree:
+    return stream.uniform(shape), stream.uniform(shape)
+
+
+def poisson_noise(stream: Stream, shape: Shape) -> PyTree:
+    return _poisson_trial_noise(stream, shape), stream.seed()
+
+
+def poisson(noise: PyTree, rate: Any) -> jax.Array:
+    """Whole floats: by inversion below a rate of 10, else by Hörmann's (1993) PTRS.
+
+    `jax.random.poisson` computes in float32 whatever the precision, which distorts large rates.
+    """
+    first, seed = noise
+    shape, dtype = first[0].shape, first[0].dtype
+    rate = jnp.broadcast_to(jnp.asarray(rate, dtype), shape)
+    large = (rate >= 10) & (rate < jnp.inf)
+    b = 0.931 + 2.53 * jnp.sqrt(rate)
+    a = -0.059 + 0.02483 * b
+
+    def trial(noise: PyTree) -> tuple[jax.Array, PyTree]:
+        u, v = noise[0] - 0.5, noise[1]
+        edge = 0.5 - jnp.abs(u)
+        k = jnp.floor(rate) + jnp.floor((2 * a / edge + b) * u + rate % 1 + 0.43)
+        envelope = (1.1239 + 1.1328 / (b - 3.4)) / (a / edge**2 + b)
+        return large & ((k < 0) | (jnp.log(v * envelope) > poisson_log_prob(k, rate))), k
+
+    def climb(state: PyTree) -> PyTree:
+        k, term, rest = state
+        going = (rest > term) & (term > 0)
+        return select(going, (k + 1, term * rate / (k + 1), rest - term), (k, 0 * term, rest))
+
+    start = (jnp.zeros_like(rate), jnp.where(rate < 10, jnp.exp(-rate), 0), first[0])
+    counted = lax.while_loop(lambda state: jnp.any(state[1] > 0), climb, start)[0]
+    drawn = _first_accepted(trial, first, lambda s: _poisson_trial_noise(s, shape), seed, dtype)
+    return jnp.where(large, drawn, counted)
+
+
+def poisson_log_prob(k: jax.Array, rate: Any) -> jax.Array:
+    """For large counts, Stirling's series with the large terms cancelled by hand."""
+    n = jnp.maximum(k, 30)
+    remainder = (1 / 12 - (1 / 360 - (1 / 1260 - 1 / (1680 * n**2)) / n**2) / n**2) / n
+    log_ratio = jnp.where(2 * rate > n, jnp.log1p(jnp.maximum(rate - n, -n / 2) / n), jnp.log(rate / n))
+    large = n * log_ratio + (n - rate) - jnp.log(2 * math.pi * n) / 2 - remainder
+    return jnp.where(k < 30, jax.scipy.special.xlogy(k, rate) - rate - gammaln(k + 1), large)

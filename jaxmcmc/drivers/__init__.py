@@ -1,0 +1,1 @@
+"""Keys, loops, recording and devices: the code that runs kernels."""

@@ -1,0 +1,59 @@
+"""Threads that share out groups of chains, and their progress bar."""
+
+import os
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, wait
+from typing import Any, Self
+
+import jax
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+class Crew:
+    """The calling thread and a helper for each further core. XLA releases the GIL while it runs."""
+
+    def __init__(self, groups: int, steps: int, progress: bool | None) -> None:
+        self.stopped = False
+        self._groups, self._helpers = groups, min(groups, cores()) - 1
+        self._pool = ThreadPoolExecutor(max(1, self._helpers), "jaxmcmc")
+        self._x64, self._lock, self._bar = jax.enable_x64.value, threading.Lock(), None
+        if progress is not False:
+            from tqdm.auto import tqdm  # slow to import
+
+            # With disable=None, tqdm hides the bar unless someone can see it.
+            shown = {"disable": False} if progress else {"disable": None, "delay": 2}
+            self._bar = tqdm(total=steps, desc="Sampling", unit=" steps", unit_scale=True, **shown)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.stopped = True
+        self._pool.shutdown()
+        if self._bar is not None:
+            self._bar.close()
+
+    def map(self, task: Callable[[int], Any]) -> list[Any]:
+        """`task(group)` for every group."""
+        results, waiting = [None] * self._groups, iter(range(self._groups))
+
+        def work() -> None:
+            with jax.enable_x64(self._x64):
+                for group in waiting:
+                    if not self.stopped:
+                        results[group] = task(group)
+
+        helpers = [self._pool.submit(work) for _ in range(self._helpers)]
+        work()
+        for helper in wait(helpers).done:
+            helper.result()
+        return results
+
+    def report(self, steps: int) -> None:
+        if self._bar is not None:
+            with self._lock:
+                self._bar.update(steps)

@@ -1,0 +1,142 @@
+"""A kernel and a target, checked and fitted to each other."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxmcmc.constraints import Constraint, Integer, real
+from jaxmcmc.core.arrays import PyTree, default_float, default_int, is_float, is_traced, namespace
+from jaxmcmc.core.inputs import stage_density
+from jaxmcmc.core.kernel import Kernel, Tuner, require_kernel
+from jaxmcmc.core.staging import Staged, stage, traces_in
+from jaxmcmc.core.struct import Struct
+from jaxmcmc.core.target import Leaf, Part, Target
+from jaxmcmc.kernels.exact import Exact
+from jaxmcmc.kernels.gibbs import innermost
+from jaxmcmc.kernels.walk import RandomWalk
+from jaxmcmc.names import named_leaves, path_name
+
+
+class Job(Struct):
+    """Everything that a compiled program reads. Its structure identifies that program."""
+
+    kernel: Kernel
+    target: Target
+    keep: Staged | None = None
+
+    @property
+    def tuner(self) -> Tuner | None:
+        return self.kernel.tuner(self.target)
+
+    @property
+    def uses_density(self) -> bool:
+        return not all(isinstance(k, Exact) for k, _ in innermost(self.kernel, self.target))
+
+    @property
+    def work(self) -> int:
+        """Roughly how many numbers one step computes."""
+        return self.target.size + sum(t.work for t in traces_in((self.kernel, self.target)))
+
+    @property
+    def kept_template(self) -> PyTree:
+        return self.target.template if self.keep is None else self.keep.output
+
+    def position(self, x: PyTree) -> PyTree:
+        return self.kernel.value(self.target, x)
+
+    def kept(self, x: PyTree) -> PyTree:
+        return self.position(x) if self.keep is None else self.keep(self.position(x))
+
+    def conform(self, positions: PyTree) -> PyTree:
+        """Positions, with any leading axes, in the dtypes that the job settled on."""
+
+        def convert(leaf: Leaf, x: Any) -> Any:
+            if not is_float(leaf.dtype) and not is_traced(x) and np.any(np.round(x) != x):
+                raise ValueError(f"{leaf.name!r} is an integer, so it must start at a whole number.")
+            return namespace(x).asarray(x, leaf.dtype)
+
+        leaves, structure = jax.tree.flatten(positions)
+        return structure.unflatten(map(convert, self.target.leaves, leaves))
+
+
+def make_job(
+    logdensity: Callable[..., Any] | None,
+    template: PyTree,
+    kernel: Kernel | None,
+    data: PyTree,
+    constraints: PyTree,
+    keep: Callable[[PyTree], PyTree] | None = None,
+    dtype: np.dtype | None = None,
+) -> Job:
+    """Trace the user's functions for positions like `template`, whose floats set the default dtype."""
+    kernel = RandomWalk() if kernel is None else kernel
+    require_kernel(kernel, "kernel")
+    leaves = tuple(Leaf(name, x.shape, x.dtype) for name, x in named_leaves(template))
+    if dtype is None:
+        floats = [leaf.dtype for leaf in leaves if is_float(leaf.dtype)]
+        dtype = jnp.result_type(np.float32, *floats) if floats else default_float()
+    whole = Part(jax.tree.structure(template), tuple(range(len(leaves))))
+    target = Target(None, (real,) * len(leaves), None, leaves, whole, whole, dtype)
+    target = target.replace(constraints=_match_constraints(constraints, target))
+    kernel, target = _settle_dtypes(kernel, target, data)
+    if logdensity is not None:
+        target = target.replace(density=stage_density(logdensity, target.template, data, dtype))
+    kernel.check(target)
+    for name, setting in named_leaves(kernel):
+        if not isinstance(setting, int | float | np.generic | np.ndarray | jax.Array):
+            raise TypeError(f"The kernel's field {name!r} is not a number. Declare it mc.static().")
+    if keep is None:
+        return Job(kernel, target)
+    return Job(kernel, target, stage(keep, target.template, name="keep"))
+
+
+def _match_constraints(constraints: PyTree, target: Target) -> tuple[Constraint, ...]:
+    matched = list(target.constraints)
+    given = jax.tree.leaves_with_path(constraints, lambda node: isinstance(node, Constraint))
+    for path, constraint in given:
+        if not isinstance(constraint, Constraint):
+            raise TypeError(
+                "constraints must come from mc.constraints, such as mc.constraints.positive or "
+                f"mc.constraints.interval(0, 1); got {constraint!r}."
+            )
+        indices = target.find(path_name(path), "constraints") if path else target.whole.indices
+        for index in jax.tree.leaves(indices):
+            leaf, matched[index] = target.leaves[index], constraint
+            if not constraint.fits(leaf.shape):
+                raise ValueError(
+                    f"{leaf.name!r} has shape {leaf.shape}, which does not suit its "
+                    f"{type(constraint).__name__} constraint."
+                )
+    return tuple(matched)
+
+
+def _settle_dtypes(kernel: Kernel, target: Target, data: PyTree) -> tuple[Kernel, Target]:
+    """A leaf is discrete if it is declared so, or if its block draws integers."""
+    declared = {i for i, c in enumerate(target.constraints) if isinstance(c, Integer)}
+    free = {i for i, c in enumerate(target.constraints) if type(c) is Constraint}
+
+    def prepare(discrete: set[int]) -> tuple[Kernel, Target]:
+        def typed(index: int, leaf: Leaf) -> Leaf:
+            whole = leaf.dtype if leaf.dtype == bool else default_int()
+            return leaf._replace(dtype=whole if index in discrete else target.dtype)
+
+        retyped = target.replace(leaves=tuple(typed(*each) for each in enumerate(target.leaves)))
+        return kernel.prepare(retyped, data), retyped
+
+    # The user's functions may index with one whole-number start and do float arithmetic on another.
+    discrete = declared | {i for i in free if not is_float(target.leaves[i].dtype)}
+    try:
+        prepared, typed = prepare(discrete)
+    except (TypeError, ValueError):
+        if discrete == declared:
+            raise
+        prepared, typed = prepare(discrete := declared)
+    for _ in target.leaves:
+        drawn = prepared.integers(typed)
+        if declared | drawn == discrete:
+            break
+        prepared, typed = prepare(discrete := declared | drawn)
+    return prepared, typed

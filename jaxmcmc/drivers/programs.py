@@ -1,0 +1,223 @@
+"""The compiled pieces that `sample` calls, built side by side and kept for the next call."""
+
+import collections
+import functools
+import threading
+from collections.abc import Callable, Hashable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxmcmc.core.arrays import PyTree, bytes_of, take, template_of, zeros_of
+from jaxmcmc.core.kernel import Window
+from jaxmcmc.core.noise import Stream
+from jaxmcmc.core.staging import by_value, stage
+from jaxmcmc.drivers import phases
+from jaxmcmc.drivers.job import Job
+from jaxmcmc.drivers.loop import advance, block_length, over_chains, rows_per_block
+from jaxmcmc.drivers.starts import begin
+from jaxmcmc.kernels.audit import audit, has_conditionals
+from jaxmcmc.kernels.gibbs import innermost
+
+_CACHED_JOBS = 32
+_CHUNK_BYTES = {True: 2**21, False: 2**26}  # by whether the device is a CPU
+_MOST_GROUPS = 64
+
+
+class Groups(NamedTuple):
+    """How chains are batched. The last group is padded with copies of the last chain."""
+
+    chains: int
+    width: int
+
+    @classmethod
+    def of(cls, job: Job, chains: int) -> "Groups":
+        """From shapes alone, never from the number of cores, so that every machine agrees."""
+        if jax.default_backend() != "cpu":
+            return cls(chains, chains)
+        # XLA vectorises across 16 chains or more. Fewer are faster one by one.
+        width = 1 if chains < 16 else 16 if chains < 256 else 64
+        if job.work > 2**12:  # a large step is vectorised already, and chains would crowd the cache
+            width = min(width, max(1, chains // 8), max(1, 2**20 // job.work))
+        return cls(chains, -(-chains // min(chains // width, _MOST_GROUPS)))
+
+    @property
+    def number(self) -> int:
+        return -(-self.chains // self.width)
+
+    def split(self, tree: PyTree) -> list[PyTree]:
+        index = np.minimum(np.arange(self.number * self.width), self.chains - 1)
+        padded = tree if len(index) == self.chains else take(tree, index)
+        leaves, structure = jax.tree.flatten(padded)
+        spans = (slice(g * self.width, (g + 1) * self.width) for g in range(self.number))
+        return [structure.unflatten([leaf[span] for leaf in leaves]) for span in spans]
+
+    def join(self, parts: list[PyTree], xp: Any = np) -> PyTree:
+        return jax.tree.map(lambda *each: xp.concatenate(each)[: self.chains], *parts)
+
+
+class Program:
+    """One function of a job's leaves and further arguments, compiling in the background."""
+
+    def __init__(self, lowered: Any, options: dict[str, Any]) -> None:
+        self.output = template_of(lowered.out_info)
+        compiler = ThreadPoolExecutor(1)
+        self._compiled = compiler.submit(lowered.compile, options)
+        compiler.shutdown(wait=False)
+
+    def __call__(self, *arguments: PyTree) -> PyTree:
+        return self._compiled.result()(*arguments)
+
+
+class Programs:
+    """Every piece for one job's structure, each built when it is first needed."""
+
+    def __init__(self, job: Job, groups: Groups) -> None:
+        # Only shapes are held, so that the cache does not keep the data alive.
+        leaves, self._structure = jax.tree.flatten(job)
+        self._leaves = [jax.ShapeDtypeStruct(t.shape, t.dtype) for t in map(jax.typeof, leaves)]
+        self.groups, self._built = groups, {}
+        self._options = _compiler_options(job)
+        self.steps_per_second = 0.0
+        positions = jax.eval_shape(lambda: zeros_of(job.target.template, groups.width))
+        self.begin = self._build(_begin_group, positions)
+        self._points, _, self._tuning = self.begin.output
+        self._seeds = (jax.ShapeDtypeStruct((groups.width,), np.uint32),) * 2
+        self._position = job.target.template
+
+    def _build(self, function: Callable[..., PyTree], *templates: PyTree) -> Program:
+        def of_leaves(leaves: list[jax.Array], *arguments: PyTree) -> PyTree:
+            return function(self._structure.unflatten(leaves), *arguments)
+
+        return Program(jax.jit(of_leaves).lower(self._leaves, *templates), self._options)
+
+    def _once(self, key: Hashable, build: Callable[[], Any]) -> Any:
+        if key not in self._built:
+            self._built[key] = build()
+        return self._built[key]
+
+    def sampler(self, thin: int) -> "Chunked":
+        def build() -> Chunked:
+            sizes = {}
+
+            def chunk(job: Job, tuning: PyTree, seeds: PyTree, points: PyTree, span: Any) -> PyTree:
+                walk = phases.sampling(job, tuning)
+                block = sizes["block"] = block_length(walk, points, 2**30)
+                row = self.groups.width * (bytes_of(job.kept_template) + 9)
+                rows = rows_per_block(block, thin)
+                budget = _CHUNK_BYTES[jax.default_backend() == "cpu"]
+                sizes["capacity"] = max(1, budget // (row * rows)) * rows
+                points, tally, rows = advance(walk, seeds, points, *span, thin=thin, **sizes)
+                return points, over_chains(job.position, self.groups.width)(points.x), tally, rows
+
+            return Chunked(self._build(chunk, self._tuning, self._seeds, self._points, _SPAN), **sizes)
+
+        return self._once(("sampler", thin), build)
+
+    def tuner(self, length: int, keep: bool) -> "Rounds":
+        groups = self.groups
+
+        def start(job: Job, tuning: PyTree, total: Any) -> PyTree:
+            return phases.start_tuner(job, tuning, total, groups.width)
+
+        def explore(job: Job, shared: PyTree, seeds: PyTree, carry: PyTree, span: Any) -> PyTree:
+            return phases.explore(job, shared, seeds, carry, *span, length=length, keep=keep)
+
+        def pool(job: Job, shared: PyTree, parts: list[PyTree], span: Any) -> PyTree:
+            assert job.tuner
+            shared, scratch = phases.pool(job, shared, *groups.join(parts, jnp), *span)
+            return shared, groups.split(scratch), job.tuner.finish(job.target, shared)
+
+        def build() -> Rounds:
+            starting = self._build(start, self._tuning, jax.ShapeDtypeStruct((), np.int32))
+            shared, scratch = starting.output
+            exploring = self._build(explore, shared, self._seeds, (self._points, scratch), _SPAN)
+            parts = [(scratch, exploring.output[1])] * groups.number
+            return Rounds(starting, exploring, self._build(pool, shared, parts, _SPAN))
+
+        return self._once(("tuner", length, keep), build)
+
+    def auditor(self, job: Job) -> Program | None:
+        def check(job: Job, *arguments: PyTree) -> PyTree:
+            return audit(job.kernel, job.target, *arguments)
+
+        if not has_conditionals(job.kernel, job.target):
+            return None
+        seed = template_of(self._seeds, skip_axes=1)
+        return self._once("auditor", lambda: self._build(check, self._tuning, seed, self._position))
+
+
+class Chunked(NamedTuple):
+    program: Program
+    block: int
+    capacity: int
+
+
+class Rounds(NamedTuple):
+    start: Program
+    explore: Program
+    pool: Program
+
+
+_SPAN = jax.ShapeDtypeStruct((2,), np.int32)
+_cache: collections.OrderedDict[Hashable, Programs] = collections.OrderedDict()
+_cache_lock = threading.Lock()
+
+
+def programs_for(job: Job, chains: int) -> tuple[Programs, list[jax.Array]]:
+    """The job's programs, and its leaves on the device to call them with."""
+    leaves, structure = jax.tree.flatten(job)
+    distinct = {id(leaf): leaf for leaf in leaves}  # each staged function lists the same data
+    placed = dict(zip(distinct, jax.device_put(list(distinct.values()))))
+    leaves = [placed[id(leaf)] for leaf in leaves]
+    groups = Groups.of(job, chains)
+    shapes = tuple((leaf.shape, leaf.dtype) for leaf in leaves)
+    key = (structure, shapes, groups, jax.default_device.value, _custom_behaviour(job))
+    with _cache_lock:
+        programs = _cache[key] = _cache.pop(key, None) or Programs(job, groups)
+        if len(_cache) > _CACHED_JOBS:
+            _cache.popitem(last=False)
+    return programs, leaves
+
+
+def _begin_group(job: Job, positions: PyTree) -> PyTree:
+    width = len(jax.tree.leaves(positions)[0])
+    return *over_chains(functools.partial(begin, job), width)(positions), job.kernel.init(job.target)
+
+
+def _custom_behaviour(job: Job) -> Hashable:
+    """What the user's own kernels compute today: like a density, they may read a global."""
+    kernels = [kernel for kernel, _ in innermost(job.kernel, job.target)]
+    if all(type(kernel).__module__.startswith("jaxmcmc.") for kernel in kernels):
+        return None
+
+    def rehearse(word: jax.Array, position: PyTree, job: Job) -> PyTree:
+        kernel, target, tuner = job.kernel, job.target, job.tuner
+        stream, tuning = Stream((word, word), word, target.dtype), kernel.init(target)
+        point = kernel.locate(target, position)
+        moved = kernel.move(target, kernel.noise(target, stream, tuning), point, tuning)
+        if not tuner:
+            return moved
+        clock = word.astype(np.int32)
+        shared = tuner.start(target, tuning, clock)
+        noise, scratch = tuner.noise(target, stream, shared), tuner.scratch(target, shared)
+        _, info, scratch, seen = tuner.explore(target, noise, point, shared, scratch)
+        seen = take((seen, info.accepted), (None, None))
+        return moved, tuner.pool(target, shared, take(scratch, None), Window(*seen, clock, clock))
+
+    word = jax.ShapeDtypeStruct((), np.uint32)
+    data = jax.tree.map(lambda x: x if isinstance(x, jax.Array) else np.asarray(x), job)
+    staged = stage(rehearse, word, job.target.template, name="the kernel", data=data)
+    return staged.trace, *map(by_value, staged.constants)
+
+
+def _compiler_options(job: Job) -> dict[str, Any]:
+    if jax.default_backend() != "cpu":
+        return {}
+    options: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}
+    if job.work < 2**18:  # handing small loops to other threads costs more than it saves
+        options["xla_disable_hlo_passes"] = "cpu-parallel-task-assigner"
+    return options

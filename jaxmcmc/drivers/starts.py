@@ -1,0 +1,143 @@
+"""Where chains start, and whether they can."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxmcmc.core.arrays import PyTree, as_array, is_float, repeat, take, template_of
+from jaxmcmc.core.inputs import as_position, count, nan_in
+from jaxmcmc.core.noise import STARTING, Seed, chain_seeds, key_of
+from jaxmcmc.core.staging import Staged, stage
+from jaxmcmc.core.struct import Struct
+from jaxmcmc.core.target import Point
+from jaxmcmc.dist.law import key_template
+from jaxmcmc.drivers.job import Job
+from jaxmcmc.result import State
+
+
+class per_chain(Struct):
+    """An `init` with one position for each chain, stacked along the first axis of every leaf."""
+
+    stacked: PyTree
+
+
+class Starts(NamedTuple):
+    positions: PyTree
+    """With a leading chain axis."""
+    tuning: PyTree
+    resumed: bool
+
+    @property
+    def chains(self) -> int:
+        return len(jax.tree.leaves(self.positions)[0])
+
+    @property
+    def template(self) -> PyTree:
+        return template_of(self.positions, skip_axes=1)
+
+    def fit(self, job: Job) -> "Starts":
+        """In the job's dtypes, and without tuning that another kind of kernel left."""
+        positions = job.conform(self.positions)
+        if not self.resumed:
+            return Starts(positions, None, False)
+        needed = jax.eval_shape(lambda job: job.kernel.init(job.target), job)
+        if _layout(needed) != _layout(self.tuning):
+            return Starts(positions, None, False)
+        return Starts(positions, jax.tree.map(_like, self.tuning, needed), True)
+
+
+def read_init(init: Any, chains: int | None, seed: Seed) -> Starts:
+    wanted = 4 if chains is None else count(chains, "chains")
+    if isinstance(init, State) and not init.batch_shape:
+        return Starts(repeat(as_position(init.position), wanted), init.tuning, True)
+    if isinstance(init, State):
+        positions = _stacked(init.position, chains)
+        return Starts(positions, take(init.tuning, 0), True)
+    if isinstance(init, per_chain):
+        return Starts(_stacked(init.stacked, chains), None, False)
+    if isinstance(init, jax.tree_util.Partial) or (callable(init) and jax.tree.leaves(init) == [init]):
+        draw = stage(init, key_template(), name="init")
+        return Starts(as_position(_draw_starts(draw, chain_seeds(seed, STARTING, wanted))), None, False)
+    return Starts(repeat(as_position(init), wanted), None, False)
+
+
+@jax.jit
+def _draw_starts(draw: Staged, seeds: Seed) -> PyTree:
+    return jax.vmap(draw)(key_of(seeds))
+
+
+def _stacked(positions: PyTree, chains: int | None) -> PyTree:
+    if isinstance(positions, list) and all(np.isscalar(x) for x in positions):
+        positions = np.asarray(positions)
+    positions = as_position(positions)
+    lengths = {x.shape[:1] for x in jax.tree.leaves(positions)}
+    if len(lengths) != 1 or () in lengths:
+        raise ValueError(
+            "Every leaf of a per-chain init needs the same first axis, one entry for each chain; "
+            f"got shapes {jax.tree.map(np.shape, positions)}."
+        )
+    [(length,)] = lengths
+    if chains not in (None, length):
+        raise ValueError(f"init holds {length} chains, but chains={chains}.")
+    return positions
+
+
+def _layout(tree: PyTree) -> tuple[Any, list[tuple[int, ...]]]:
+    return jax.tree.structure(tree), [np.shape(leaf) for leaf in jax.tree.leaves(tree)]
+
+
+def _like(value: Any, template: Any) -> Any:
+    return as_array(value, template.dtype) if is_float(template.dtype) else value
+
+
+class Footing(Struct):
+    """What must hold at a chain's start."""
+
+    inside: jax.Array
+    """For each leaf, whether it meets its constraint."""
+    lp: jax.Array
+    has_gradient: jax.Array
+
+    @property
+    def sound(self) -> Any:
+        return self.inside.all(axis=-1) & (abs(self.lp) < np.inf) & self.has_gradient
+
+
+def begin(job: Job, position: PyTree) -> tuple[Point, Footing]:
+    """One chain's first point."""
+    target = job.target
+    lp = jnp.zeros((), target.dtype) if target.density is None else target.lp(position)
+    point = job.kernel.locate(target, position, lp)
+    slope = jnp.zeros(()) if point.gradient is None else point.gradient
+    return point, Footing(jnp.stack(target.inside(position)), lp, jnp.all(jnp.isfinite(slope)))
+
+
+def require_footing(job: Job, footing: Footing, positions: PyTree, data: PyTree) -> None:
+    """Raise for the first chain that cannot start. The arrays have a leading chain axis."""
+    footing = jax.device_get(footing)
+    bad = np.flatnonzero(~footing.sound)
+    if not bad.size:
+        return
+    first = take(footing, bad[0])
+    position = jax.tree.map(lambda x: np.asarray(x)[bad[0]], positions)
+    if not first.inside.all():
+        leaf, constraint = job.target.moving_leaves[np.argmin(first.inside)]
+        cause = f"{leaf.name!r} must be {constraint.meaning}."
+    elif not np.isfinite(first.lp) and (name := nan_in(data)):
+        cause = f"the log density is {first.lp:+} there, and {name} holds a NaN. Drop or fill it."
+    elif not np.isfinite(first.lp):
+        cause = (
+            f"the log density is {first.lp:+} there. Start where it is finite, declare the "
+            "parameters' constraints, and look for NaNs in the data."
+        )
+    else:
+        cause = (
+            "the gradient of the log density is not finite there. Start elsewhere, or use a "
+            "kernel that needs no gradient."
+        )
+    with np.printoptions(threshold=8, precision=6):
+        shown = str(jax.tree.map(lambda x: x if x.ndim else x.item(), position))[:200]
+    others = f" Nor can {bad.size - 1} more." if bad.size > 1 else ""
+    raise ValueError(f"Cannot start chain {bad[0]} at {shown}: {cause.replace('+nan', 'NaN')}{others}")

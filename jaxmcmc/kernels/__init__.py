@@ -1,0 +1,1 @@
+"""Transitions that leave a target invariant."""

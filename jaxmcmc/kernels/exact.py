@@ -1,0 +1,84 @@
+"""Gibbs blocks that are drawn straight from their conditional distribution."""
+
+from typing import Any
+
+import jax
+
+from jaxmcmc.core.arrays import PyTree, select
+from jaxmcmc.core.kernel import Info, Kernel, NaturalKernel, cast, integer_leaves
+from jaxmcmc.core.noise import Stream
+from jaxmcmc.core.staging import stage
+from jaxmcmc.core.struct import is_valid
+from jaxmcmc.core.target import Point, Target, conform
+from jaxmcmc.dist.law import as_law, key_template
+
+
+class Exact(NaturalKernel):
+    """A draw that needs no density and is always accepted."""
+
+    fn: Any
+
+    def check(self, target: Target) -> None:
+        pass
+
+    def locate(self, target: Target, value: PyTree, lp: Any = None) -> Point:
+        return Point(value)
+
+    def _take(self, target: Target, point: Point, value: PyTree, valid: Any) -> tuple[Point, Info]:
+        """An invalid draw is counted and dropped, so that one fault does not spread."""
+        value = cast(value, target)
+        valid = valid & target.contains(value)
+        return Point(select(valid, value, point.x)), Info(None, {"invalid": ~valid}, {})
+
+
+class Conditional(Exact):
+    """`fn(position)` returns the block's distribution given the rest of the position."""
+
+    def prepare(self, target: Target, data: PyTree) -> Kernel:
+        name = f"the Conditional for {target.label}"
+        return Conditional(
+            stage(
+                self.fn,
+                target.position_template,
+                name=name,
+                data=data,
+                then=lambda result: as_law(result, target.template, f"What {name} returns"),
+            )
+        )
+
+    def integers(self, target: Target) -> set[int]:
+        return integer_leaves(target, self.fn.output.template)
+
+    def noise(self, target: Target, stream: Stream, tuning: PyTree) -> PyTree:
+        return self.fn.output.noise(stream)
+
+    def move(
+        self, target: Target, noise: PyTree, point: Point, tuning: PyTree
+    ) -> tuple[Point, Info]:
+        law = self.fn(target.position(point.x))
+        return self._take(target, point, law.draw(noise), is_valid(law))
+
+
+class Draw(Exact):
+    """`fn(key, position)` returns a draw of the block given the rest of the position."""
+
+    def prepare(self, target: Target, data: PyTree) -> Kernel:
+        name = f"the Draw for {target.label}"
+        return Draw(
+            stage(
+                self.fn,
+                key_template(),
+                target.position_template,
+                name=name,
+                data=data,
+                then=lambda value: conform(value, target.template, name),
+            )
+        )
+
+    def integers(self, target: Target) -> set[int]:
+        return integer_leaves(target, self.fn.output)
+
+    def move(
+        self, target: Target, noise: jax.Array, point: Point, tuning: PyTree
+    ) -> tuple[Point, Info]:
+        return self._take(target, point, self.fn(noise, target.position(point.x)), True)

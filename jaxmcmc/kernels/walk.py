@@ -1,0 +1,88 @@
+"""Random-walk Metropolis."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxmcmc.adaptation.walk import WalkTuner, WalkTuning, initial_tuning, two_humped
+from jaxmcmc.core.arrays import PyTree, as_array, matmul, namespace
+from jaxmcmc.core.kernel import Info, Kernel, Tuner, accept
+from jaxmcmc.core.noise import Stream
+from jaxmcmc.core.struct import Requirements
+from jaxmcmc.core.target import Point, Target
+from jaxmcmc.dist import MultivariateNormal
+from jaxmcmc.dist.base import is_positive
+
+
+class RandomWalk(Kernel):
+    """Metropolis with symmetric steps on the unconstrained scale.
+
+    With no arguments, warm-up learns the steps' size and covariance. Otherwise they are fixed and
+    Gaussian: `scale` is their standard deviation (a number, or a pytree like the position), or
+    `covariance` is their covariance, over the position's elements in JAX's order.
+    """
+
+    scale: PyTree = None
+    covariance: Any = None
+
+    def __post_init__(self) -> None:
+        if self.scale is not None and self.covariance is not None:
+            raise TypeError("RandomWalk takes a scale or a covariance, not both.")
+        if self.covariance is not None:
+            vars(self)["covariance"] = MultivariateNormal(0.0, self.covariance).covariance
+        super().__post_init__()
+
+    def requirements(self) -> Requirements:
+        for scale in jax.tree.leaves(self.scale):
+            yield is_positive(as_array(scale, float)), "scale must be positive and finite"
+
+    def prepare(self, target: Target, data: PyTree) -> Kernel:
+        if self.covariance is not None and self.covariance.shape != (target.size,) * 2:
+            raise ValueError(
+                f"RandomWalk: the covariance has shape {self.covariance.shape}, but the position "
+                f"has {target.size} free elements."
+            )
+        return self if self.scale is None else self.replace(scale=_per_element(self.scale, target))
+
+    def init(self, target: Target) -> PyTree:
+        return initial_tuning(target) if self._tunes else None
+
+    def tuner(self, target: Target) -> Tuner | None:
+        return WalkTuner(self) if self._tunes else None
+
+    @property
+    def _tunes(self) -> bool:
+        return self.scale is None and self.covariance is None
+
+    def noise(self, target: Target, stream: Stream, tuning: WalkTuning) -> PyTree:
+        if self._tunes:
+            step = tuning.colour(two_humped(stream, target.size))
+        elif self.covariance is None:
+            step = self.scale * stream.normal((target.size,))
+        else:
+            root = jnp.linalg.cholesky(self.covariance.astype(target.dtype))
+            step = matmul(root, stream.normal((target.size,)))
+        return step, stream.log_uniform()
+
+    def move(
+        self, target: Target, noise: PyTree, point: Point, tuning: PyTree
+    ) -> tuple[Point, Info]:
+        step, log_uniform = noise
+        return accept(log_uniform, point, target.evaluate(point.x + step))
+
+
+def _per_element(scale: PyTree, target: Target) -> Any:
+    xp = namespace(scale)
+    if isinstance(scale, int | float | np.generic) or getattr(scale, "ndim", None) == 0:
+        return xp.asarray(scale, target.dtype)
+    try:
+        pieces = zip(target.moving.structure.flatten_up_to(scale), target.free_shapes)
+        flat = [xp.broadcast_to(xp.asarray(s, target.dtype), shape).ravel() for s, shape in pieces]
+    except (TypeError, ValueError):
+        shapes = target.moving.structure.unflatten(target.free_shapes)
+        raise ValueError(
+            f"RandomWalk: scale must be one number, or be arranged like the position, {shapes}."
+        ) from None
+    return xp.concatenate(flat)

@@ -1,0 +1,98 @@
+"""What a run returns."""
+
+import functools
+from typing import Any, ClassVar
+
+import jax
+import numpy as np
+
+from jaxmcmc.core.arrays import PyTree, is_traced, namespace, repeat, take
+from jaxmcmc.core.struct import Struct, static
+from jaxmcmc.core.target import Point
+from jaxmcmc.names import named_leaves
+from jaxmcmc.problems import Flags, Problem, find_problems
+from jaxmcmc.summary import Summary, summarize
+
+
+class State(Struct):
+    """One chain's state. In a `Result`, every array has a leading chain axis."""
+
+    position: PyTree
+    point: Point
+    """The position in the kernel's coordinates, with its cached density."""
+    tuning: PyTree
+    valid: Any
+    """False if the chain was started, under a trace, where it cannot be."""
+
+    @classmethod
+    def of_chains(cls, positions: PyTree, points: Point, tuning: PyTree, valid: Any) -> "State":
+        return cls(positions, points, repeat(tuning, len(valid)), valid)
+
+    @property
+    def batch_shape(self) -> tuple[int, ...]:
+        return np.shape(self.valid)
+
+
+class Result(Struct):
+    """Draws and what is known about them. A pytree, so it can leave `jit` and `vmap`."""
+
+    draws: PyTree
+    """Arranged like the position (or what `keep` returns), with leading (chain, draw) axes."""
+    stats: dict[str, Any]
+    state: State
+    """Pass it as `init` to go on from here."""
+    flags: Flags
+    warmup_draws: PyTree = None
+    derived: bool = static(default=False)
+    """Whether `keep` made the draws."""
+    diagnose: bool = static(default=True)
+
+    has_chains: ClassVar[bool] = True
+
+    @property
+    def acceptance_rate(self) -> Any:
+        """For each chain, over every step after warm-up. For Gibbs, the mean over its Metropolis
+        blocks, or 1 if there are none."""
+        rates = list(self.flags.acceptance.values())
+        return sum(rates) / len(rates) if rates else self._always
+
+    @property
+    def block_acceptance(self) -> dict[str, Any]:
+        """The same for each Gibbs block."""
+        rates = self.flags.acceptance
+        return {block: rates.get(block, self._always) for block in self.flags.tally if block}
+
+    @property
+    def _always(self) -> Any:
+        return namespace(self.state.valid).ones(self.state.batch_shape)
+
+    @functools.cached_property
+    def problems(self) -> tuple[Problem, ...]:
+        """Reasons to distrust the draws, each with what to do. Empty if the run is healthy."""
+        draws, flags, valid = self._on_host((self.draws, self.flags, self.state.valid), "problems")
+        found = []
+        for run in np.ndindex(valid.shape[:-1]):  # more than one under vmap
+            prefix = f"Run {', '.join(map(str, run))}: " if run else ""
+            own = take((draws, flags, valid), run) if run else (draws, flags, valid)
+            for problem in find_problems(*own, self.diagnose, self.derived):
+                found.append(Problem(problem.kind, prefix + problem))
+        return tuple(found)
+
+    def summary(self) -> Summary:
+        """A table of means, quantiles and diagnostics."""
+        if len(self.state.batch_shape) > 1:
+            raise ValueError(
+                "This result holds a batch of runs. Pick one first: "
+                "jax.tree.map(lambda x: x[0], result).summary()"
+            )
+        return summarize(self._on_host(self.draws, "summary()"))
+
+    def _on_host(self, tree: PyTree, name: str) -> PyTree:
+        if is_traced(tree):
+            raise TypeError(f"{name} is read on the host. Return the result from jit first.")
+        return jax.tree.map(np.asarray, tree)
+
+    def __repr__(self) -> str:
+        leaves = named_leaves(self.draws)
+        shapes = ", ".join(f"{name}: {getattr(x, 'shape', x)}" for name, x in leaves[:8])
+        return f"Result({shapes}{', ...' if len(leaves) > 8 else ''})"
