@@ -180,7 +180,11 @@ def accept(
         log_ratio += log_correction
     accepted = (log_uniform < log_ratio) & ~infinite & ~nan
     info = Info(accepted, {"nan": nan, "infinite": infinite}, {"accepted": accepted})
-    return select(accepted, proposal, current), info
+    if jax.default_backend() != "cpu":
+        return select(accepted, proposal, current), info
+    # A real branch, where there is no vmap, lets the processor start on the next step early.
+    take, stay = (lambda new, _: jax.lax.optimization_barrier(new)), (lambda _, old: old)
+    return jax.lax.cond(accepted, take, stay, proposal, current), info
 
 
 def integer_leaves(target: Target, drawn: PyTree) -> set[int]:

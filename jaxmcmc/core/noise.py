@@ -5,6 +5,7 @@ folded on the way. A kernel asks for the noise of one step, a driver maps that r
 block of steps, and the numbers do not depend on where the blocks begin and end.
 """
 
+import functools
 import math
 from typing import Any
 
@@ -90,36 +91,36 @@ class Stream:
 
     def uniform(self, shape: Shape = ()) -> jax.Array:
         """Symmetric about one half, and never 0 or 1."""
-        high, low = self.seed(shape)
-        if self.dtype == np.float32:
-            return _unit_interval(high, self.dtype)
-        return _unit_interval((high.astype(np.uint64) << 32) | low.astype(np.uint64), self.dtype)
+        return _uniform(self.seed(shape), self.dtype)
 
     def log_uniform(self, shape: Shape = ()) -> jax.Array:
         return jnp.log(self.uniform(shape))
 
     def normal(self, shape: Shape = ()) -> jax.Array:
-        """By Box and Muller, which vectorises better than the inverse error function."""
-        if self.dtype == np.float32:
-            u, v = (_unit_interval(word, self.dtype) for word in self.seed(shape))
-        else:
-            u, v = self.uniform(shape), self.uniform(shape)
-        return _box_muller(u, v)
+        """Exactly symmetric, out to 8.5 standard deviations in float64 and 5.7 in float32."""
+        return _normal(self.seed(shape), self.dtype)
 
 
-def _unit_interval(bits: jax.Array, dtype: np.dtype) -> jax.Array:
+def _uniform(words: Seed, dtype: np.dtype) -> jax.Array:
     """Midpoints of equal cells: fill the mantissa of a number in [1, 2), then shift it down."""
-    info = np.finfo(dtype)
-    one = np.ones((), dtype).view(bits.dtype)
+    info, (bits, low) = np.finfo(dtype), words
+    if dtype == np.float64:
+        bits = (bits.astype(np.uint64) << 32) | low.astype(np.uint64)
     mantissa = bits >> (info.bits - info.nmant)
+    one = np.ones((), dtype).view(bits.dtype)
     return lax.bitcast_convert_type(mantissa | one, dtype) - (1 - info.epsneg)
 
 
-@jax.jit
-def _box_muller(u: jax.Array, v: jax.Array) -> jax.Array:
+@functools.partial(jax.jit, static_argnums=1)
+def _normal(words: Seed, dtype: np.dtype) -> jax.Array:
+    """By Box and Muller, which vectorises better than the inverse error function."""
+    radius = jnp.sqrt(-2 * jnp.log(_uniform(words, dtype)))
+    # The sign and the angle's leading digits are the 12 bits that the radius leaves unused. Its
+    # other digits are the radius's last ones, which matter to neither beyond one part in 2**32.
+    bits = (words[1] << 20) | (words[1] >> 12)
+    angle = ((bits & 0x7FFFFFFF).astype(np.int32).astype(dtype) + 0.5) * (math.pi / 2**32)
     # Within a quarter turn of zero the series is exact to rounding, and twice as fast as jnp.sin.
-    angle = math.pi * (v - 0.5)
     square, series = angle * angle, jnp.zeros_like(angle)
-    for coefficient in reversed(_SINE_SERIES[: 7 if u.dtype == np.float32 else None]):
+    for coefficient in reversed(_SINE_SERIES[: 7 if dtype == np.float32 else None]):
         series = series * square + coefficient
-    return jnp.sqrt(-2 * jnp.log(u)) * angle * series
+    return jnp.where(bits >> 31 == 0, radius, -radius) * angle * series

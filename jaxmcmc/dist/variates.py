@@ -20,12 +20,14 @@ def _first_accepted(
 ) -> PyTree:
     """Repeat an element-wise `trial` on fresh noise until no element is refused."""
 
-    def retry(state: tuple[Any, jax.Array, PyTree]) -> tuple[Any, jax.Array, PyTree]:
-        attempt, waiting, value = state
-        refused, candidate = trial(again(Stream(seed, attempt, dtype)))
-        return attempt + 1, waiting & refused, select(waiting, candidate, value)
+    def retry(state: tuple[Seed, jax.Array, PyTree]) -> tuple[Seed, jax.Array, PyTree]:
+        # The seed changes at each attempt, or XLA would hoist its hashing into the common path.
+        seed, waiting, value = state
+        stream = Stream(seed, 0, dtype)
+        refused, candidate = trial(again(stream))
+        return stream.seed(), waiting & refused, select(waiting, candidate, value)
 
-    start = (jnp.uint32(0), *trial(first))
+    start = (seed, *trial(first))
     return lax.while_loop(lambda state: jnp.any(state[1]), retry, start)[2]
 
 

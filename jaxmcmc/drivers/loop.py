@@ -47,7 +47,7 @@ def block_length(walk: Walk, carry: PyTree, limit: int) -> int:
     row = jax.eval_shape(walk.step, noise.output, template_of(carry, skip_axes=1))[2]
     store = stage(walk.store, row, name="keep")
     per_step = chains * max(1, size_of(noise.output), noise.trace.largest, store.trace.largest)
-    cache = 2**13 if jax.default_backend() == "cpu" else 2**22
+    cache = 2**14 if jax.default_backend() == "cpu" else 2**22
     length = min(max(cache // per_step, min(16, 2**20 // per_step), 1), 512)
     return min(1 << (length.bit_length() - 1), limit)
 
@@ -121,7 +121,9 @@ def advance(
 
         return carry, tally, jax.tree.map(merge, stored, store(recent)) if rows else stored
 
-    stored = zeros_of(template_of(jax.eval_shape(store, blank), skip_axes=2), chains, capacity)
+    stored = jax.tree.map(
+        lambda x: lax.empty((chains, capacity, *x.shape[2:]), x.dtype), jax.eval_shape(store, blank)
+    )
     return lax.fori_loop(start // block, -(-stop // block), run_block, (carry, nothing, stored))
 
 

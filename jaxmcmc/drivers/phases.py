@@ -1,5 +1,7 @@
 """Warm-up and sampling as pure functions of a group of chains."""
 
+import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -12,6 +14,7 @@ from jaxmcmc.core.noise import MAX_STEPS, Seed
 from jaxmcmc.core.target import Point
 from jaxmcmc.drivers.job import Job
 from jaxmcmc.drivers.loop import Walk, advance, block_length
+from jaxmcmc.drivers.starts import Footing, begin
 
 _WINDOW_NUMBERS = 2**20
 
@@ -46,6 +49,17 @@ def make_schedule(job: Job, chains: int, draws: Any, thin: Any, warmup: Any, res
             "warmup). Use more chains, or continue from result.state; thin and keep save memory."
         )
     return Schedule(chains, draws, thin, warmup, length)
+
+
+def map_chains(job: Job, function: Callable[[PyTree], PyTree], stacked: PyTree) -> PyTree:
+    """Evaluate once for each chain: all at once, unless that would take much memory."""
+    chains = len(jax.tree.leaves(stacked)[0])
+    batched = chains * job.work < 2**24 and (chains >= 16 or jax.default_backend() != "cpu")
+    return jax.vmap(function)(stacked) if batched else jax.lax.map(function, stacked)
+
+
+def begin_chains(job: Job, positions: PyTree) -> tuple[Point, Footing]:
+    return map_chains(job, functools.partial(begin, job), positions)
 
 
 def sampling(job: Job, tuning: PyTree) -> Walk:

@@ -1,7 +1,6 @@
 """The compiled pieces that `sample` calls, built side by side and kept for the next call."""
 
 import collections
-import functools
 import threading
 from collections.abc import Callable, Hashable
 from concurrent.futures import ThreadPoolExecutor
@@ -11,19 +10,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmcmc.core.arrays import PyTree, bytes_of, take, template_of, zeros_of
+from jaxmcmc.core.arrays import PyTree, bytes_of, take, template_of
 from jaxmcmc.core.kernel import Window
 from jaxmcmc.core.noise import Stream
 from jaxmcmc.core.staging import by_value, stage
 from jaxmcmc.drivers import phases
 from jaxmcmc.drivers.job import Job
 from jaxmcmc.drivers.loop import advance, block_length, over_chains, rows_per_block
-from jaxmcmc.drivers.starts import begin
 from jaxmcmc.kernels.audit import audit, has_conditionals
 from jaxmcmc.kernels.gibbs import innermost
 
 _CACHED_JOBS = 32
-_CHUNK_BYTES = {True: 2**21, False: 2**26}  # by whether the device is a CPU
+_CHUNK_BYTES = {True: 2**22, False: 2**26}  # by whether the device is a CPU
 _MOST_GROUPS = 64
 
 
@@ -39,7 +37,7 @@ class Groups(NamedTuple):
         if jax.default_backend() != "cpu":
             return cls(chains, chains)
         # XLA vectorises across 16 chains or more. Fewer are faster one by one.
-        width = 1 if chains < 16 else 16 if chains < 256 else 64
+        width = 1 if chains < 16 else min(max(16, chains // 128 * 16), 128)
         if job.work > 2**12:  # a large step is vectorised already, and chains would crowd the cache
             width = min(width, max(1, chains // 8), max(1, 2**20 // job.work))
         return cls(chains, -(-chains // min(chains // width, _MOST_GROUPS)))
@@ -82,9 +80,9 @@ class Programs:
         self.groups, self._built = groups, {}
         self._options = _compiler_options(job)
         self.steps_per_second = 0.0
-        positions = jax.eval_shape(lambda: zeros_of(job.target.template, groups.width))
-        self.begin = self._build(_begin_group, positions)
-        self._points, _, self._tuning = self.begin.output
+        self.begin = self._build(_begin_all, _stacked(job.target.template, groups.chains))
+        points, _, self._tuning = self.begin.output
+        self._points = _stacked(template_of(points, skip_axes=1), groups.width)
         self._seeds = (jax.ShapeDtypeStruct((groups.width,), np.uint32),) * 2
         self._position = job.target.template
 
@@ -183,9 +181,12 @@ def programs_for(job: Job, chains: int) -> tuple[Programs, list[jax.Array]]:
     return programs, leaves
 
 
-def _begin_group(job: Job, positions: PyTree) -> PyTree:
-    width = len(jax.tree.leaves(positions)[0])
-    return *over_chains(functools.partial(begin, job), width)(positions), job.kernel.init(job.target)
+def _stacked(template: PyTree, chains: int) -> PyTree:
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct((chains, *x.shape), x.dtype), template)
+
+
+def _begin_all(job: Job, positions: PyTree) -> PyTree:
+    return *phases.begin_chains(job, positions), job.kernel.init(job.target)
 
 
 def _custom_behaviour(job: Job) -> Hashable:

@@ -14,9 +14,9 @@ from jaxmcmc.core.noise import CHECKING, SAMPLING, WARMING, Seed, chain_seeds, s
 from jaxmcmc.core.struct import is_valid
 from jaxmcmc.drivers.job import Job, make_job
 from jaxmcmc.drivers.loop import advance, block_length, over_chains
-from jaxmcmc.drivers.phases import Schedule, make_schedule, sampling, warm_up
+from jaxmcmc.drivers.phases import Schedule, begin_chains, make_schedule, map_chains, sampling, warm_up
 from jaxmcmc.drivers.probes import probe
-from jaxmcmc.drivers.starts import Footing, begin, read_init, require_footing
+from jaxmcmc.drivers.starts import Footing, read_init, require_footing
 from jaxmcmc.kernels.audit import audit, has_conditionals
 from jaxmcmc.problems import Flags
 from jaxmcmc.result import Result, State
@@ -52,9 +52,7 @@ def run(
     return _run(job, schedule, seed, points, footing, starts.tuning)
 
 
-@jax.jit
-def _begin(job: Job, positions: PyTree) -> PyTree:
-    return jax.vmap(functools.partial(begin, job))(positions)
+_begin = jax.jit(begin_chains)
 
 
 @functools.partial(jax.jit, static_argnums=1)
@@ -78,7 +76,8 @@ def _run(
     positions = over_chains(job.position, chains)(points.x)
 
     def evaluate(probes: list[PyTree]) -> jax.Array:
-        return jax.lax.map(jax.vmap(target.lp), jax.tree.map(lambda *x: jnp.stack(x), *probes))
+        joined = jax.tree.map(lambda *x: jnp.concatenate(x), *probes)
+        return map_chains(job, target.lp, joined).reshape(len(probes), chains)
 
     rounding, improper = probe(positions, evaluate) if job.uses_density else (None, None)
     errors = {}

@@ -67,11 +67,8 @@ class Runner:
     def _seeds(self, purpose: np.uint32) -> list[Seed]:
         return self.groups.split(chain_seeds(self.seed, purpose, self.schedule.chains))
 
-    def _locate(self, positions: PyTree) -> list[PyTree]:
-        return [self.programs.begin(self.leaves, part) for part in self.groups.split(positions)]
-
     def _evaluate(self, probes: list[PyTree]) -> np.ndarray:
-        return np.stack([self.groups.join([f.lp for _, f, _ in self._locate(p)]) for p in probes])
+        return np.stack([self.programs.begin(self.leaves, positions)[1].lp for positions in probes])
 
     def _audit(self, positions: PyTree) -> dict[str, Any]:
         if not self.auditor:
@@ -80,10 +77,10 @@ class Runner:
         return jax.device_get(self.auditor(self.leaves, self.tuning, *first))
 
     def _begin(self, starts: Starts, data: PyTree) -> None:
-        points, footings, tunings = zip(*self._locate(starts.positions))
-        self.points = list(points)
-        self.tuning = jax.device_put(starts.tuning) if starts.resumed else tunings[0]
-        require_footing(self.job, self.groups.join(list(footings)), starts.positions, data)
+        points, footing, untuned = self.programs.begin(self.leaves, starts.positions)
+        self.points = self.groups.split(jax.tree.map(np.asarray, points))
+        self.tuning = jax.device_put(starts.tuning) if starts.resumed else untuned
+        require_footing(self.job, footing, starts.positions, data)
         if wrong := wrong_conditionals(self._audit(starts.positions)):
             raise ValueError(wrong)
         if self.job.target.density is None and (name := nan_in(data)):
@@ -126,23 +123,31 @@ class Runner:
         _, block, capacity = self.sampler
 
         def advance(group: int) -> PyTree:
-            done, tallies = 0, []
-            while done < steps and not self.crew.stopped:
-                base = first_row(done, block, thin)
-                stride = max(1, int(self.programs.steps_per_second * _CHUNK_SECONDS))
-                stop = min(steps, done + stride, (base + capacity) * thin)
-                began = time.perf_counter()
-                chunk = self._chunk(seeds[group], self.points[group], done, stop)
-                self.points[group], positions, tally, rows = chunk
-                tallies = [jax.tree.map(_add, tally, *tallies)]
-                if stop - done == stride:
-                    self.programs.steps_per_second = stride / (time.perf_counter() - began)
+            start, tallies, finished = 0, [], None
+
+            def collect(rows: PyTree, start: int, stop: int) -> None:
+                base = first_row(start, block, thin)
                 if into is not None:
-                    fresh = slice(done // thin - base, stop // thin - base)
-                    self._store(into, rows if purpose == SAMPLING else rows[0], group, done // thin, fresh)
-                self.crew.report((stop - done) * self._chains_in(group))
-                done = stop
-            return positions, tallies[0]
+                    fresh = slice(start // thin - base, stop // thin - base)
+                    rows = rows if purpose == SAMPLING else rows[0]
+                    self._store(into, rows, group, start // thin, fresh)
+                self.crew.report((stop - start) * self._chains_in(group))
+
+            while start < steps and not self.crew.stopped:
+                stride = max(1, int(self.programs.steps_per_second * _CHUNK_SECONDS))
+                stop = min(steps, start + stride, (first_row(start, block, thin) + capacity) * thin)
+                began = time.perf_counter()
+                chunk = self._chunk(seeds[group], self.points[group], start, stop)
+                self.points[group], positions, tally, rows = chunk
+                if finished:  # copied while the next chunk runs
+                    collect(*finished)
+                tallies = [jax.tree.map(_add, tally, *tallies)]
+                if stop - start == stride:
+                    self.programs.steps_per_second = stride / (time.perf_counter() - began)
+                start, finished = stop, (rows, start, stop)
+            if finished and not self.crew.stopped:
+                collect(*finished)
+                return positions, tallies[0]
 
         return self.groups.join(self.crew.map(advance))
 
