@@ -1,0 +1,1 @@
+"""Samplers that weigh independent proposals, and run no chain."""

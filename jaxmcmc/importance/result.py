@@ -1,0 +1,103 @@
+"""What the samplers without chains return."""
+
+import functools
+import html
+from collections.abc import Iterator
+from typing import Any, ClassVar
+
+import jax
+import numpy as np
+
+from jaxmcmc.core.arrays import PyTree, is_traced, take
+from jaxmcmc.core.struct import Struct
+from jaxmcmc.problems import Flags, Problem, find_problems
+from jaxmcmc.summary import Summary, summarize
+
+
+class ImportanceResult(Struct):
+    """Equally weighted draws and the evidence. A pytree, so it can leave `jit` and `vmap`."""
+
+    draws: PyTree
+    """Arranged like one draw of the proposal, with one leading axis."""
+    log_evidence: Any
+    """The log of the integral of exp(logdensity)."""
+    valid_proposal: Any
+
+    has_chains: ClassVar[bool] = False
+
+    def own_problems(self) -> Iterator[Problem]:
+        """Those that are particular to the sampler, for one run on the host."""
+        raise NotImplementedError
+
+    def report(self) -> str:
+        """The sampler's own figures, for one run on the host."""
+        raise NotImplementedError
+
+    @functools.cached_property
+    def problems(self) -> tuple[Problem, ...]:
+        """Reasons to distrust the draws, each with what to do. Empty if the run is healthy."""
+        runs, found = self._on_host("problems"), []
+        for run in np.ndindex(np.shape(self.log_evidence)):  # more than one under vmap
+            prefix = f"Run {', '.join(map(str, run))}: " if run else ""
+            found += [Problem(p.kind, prefix + p) for p in take(runs, run)._find_problems()]
+        return tuple(found)
+
+    def _find_problems(self) -> Iterator[Problem]:
+        if not self.valid_proposal:
+            yield Problem("setting", "A parameter of the proposal is out of range.")
+            return
+        # The precision is judged as it is for one chain that takes no steps.
+        rounding = np.finfo(self.log_evidence.dtype).eps * abs(self.log_evidence)
+        flags = Flags({}, True, rounding, None, {}, 0)
+        yield from find_problems(take(self.draws, None), flags, np.ones(1, bool), False, False)
+        yield from self.own_problems()
+
+    def summary(self) -> Summary:
+        """A table of means and quantiles, above the sampler's own figures."""
+        run = self._on_host("summary()")
+        if np.ndim(run.log_evidence):
+            raise ValueError("Pick one run of this batch: jax.tree.map(lambda x: x[0], result).")
+        return _Captioned(summarize(run.draws, chains=False), run.report())
+
+    def _on_host(self, name: str) -> Any:
+        if is_traced(self):
+            raise TypeError(f"{name} is read on the host. Return the result from jit first.")
+        return jax.tree.map(np.asarray, self)
+
+    def __init_subclass__(cls) -> None:
+        cls.__repr__ = ImportanceResult._describe  # type: ignore[method-assign, assignment]
+        super().__init_subclass__()
+
+    def _describe(self) -> str:
+        text = f"draws: {jax.tree.map(np.shape, self.draws)}"
+        if isinstance(self.log_evidence, np.floating):
+            text += f"; {self.report()}"
+        return f"{type(self).__name__}({text})"
+
+
+class _Captioned(Summary):
+    def __init__(self, table: Summary, caption: str) -> None:
+        vars(self).update(vars(table))
+        self._caption = caption
+
+    def to_string(self, max_rows: int | None = None) -> str:
+        return f"{super().to_string(max_rows)}\n{self._caption}"
+
+    def _repr_html_(self) -> str:
+        return f"{super()._repr_html_()}<p>{html.escape(self._caption)}</p>"
+
+
+def fault_problems(nan: int, infinite: int, proposals: int) -> Iterator[Problem]:
+    if nan:
+        yield Problem(
+            "nan",
+            f"{nan:,} of {proposals:,} proposals had a NaN log density, and were given no weight. "
+            "That is right only if NaN means zero probability: return -inf outside the support.",
+        )
+    if infinite:
+        yield Problem(
+            "infinite",
+            f"{infinite:,} of {proposals:,} proposals had a log weight of +inf, and were given no "
+            "weight, so the draws leave that region out. Look for an overflow or a pole in the "
+            "density, or a proposal whose log_prob is -inf at its own draws.",
+        )

@@ -1,0 +1,164 @@
+"""Numbered proposals and their importance weights.
+
+A proposal is a function of the seed and its number, so it can be made in a batch of any size,
+and made again later rather than stored.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxmcmc.core.arrays import PyTree, default_float, is_float, is_traced, size_of, take
+from jaxmcmc.core.inputs import as_data, nan_in, precision, stage_density, under_trace
+from jaxmcmc.core.noise import SAMPLING, Seed, Stream, chain_seeds, seed_of
+from jaxmcmc.core.staging import Staged, traces_in
+from jaxmcmc.core.struct import Struct, static
+from jaxmcmc.dist.law import Law, as_law
+
+MAX_PROPOSALS = 2_000_000_000
+"""Proposals are numbered in int32, with room for a last batch."""
+
+BUFFER = 2**20
+"""The most numbers in one array of a batch."""
+
+_BATCH_SIZES = (2**8, 2**12, 2**15)  # few, so that runs of different lengths share a program
+
+
+class Weigher(Struct):
+    """A target, a proposal and a seed. Its structure identifies the compiled programs."""
+
+    density: Staged
+    law: Law
+    seed: Seed
+    dtype: np.dtype = static()
+
+    @property
+    def template(self) -> PyTree:
+        return _in_precision(self.law.template, self.dtype)
+
+    @property
+    def work(self) -> int:
+        """Roughly how many numbers one proposal computes."""
+        return 30 * size_of(self.template) + sum(trace.work for trace in traces_in(self))
+
+    def batch_size(self, wanted: int) -> int:
+        largest = max(size_of(self.template), *(trace.largest for trace in traces_in(self)))
+        size = next((size for size in _BATCH_SIZES if size >= wanted), _BATCH_SIZES[-1])
+        # A few at once even if each is large: they then share one pass over the data.
+        return min(size, max(4, 2 ** (BUFFER // largest).bit_length() // 2))
+
+    def propose(self, number: jax.Array) -> tuple[PyTree, jax.Array]:
+        """A draw from the proposal, and an independent uniform number."""
+        stream = Stream(self.seed, number, default_float())
+        value = self.law.draw(self.law.noise(stream))
+        value = jax.tree.map(lambda x, like: x.astype(like.dtype), value, self.template)
+        # Or XLA makes the value again for each use, which is slower and may round differently.
+        return jax.lax.optimization_barrier(value), stream.uniform()
+
+    def weigh(self, value: PyTree) -> tuple[jax.Array, jax.Array]:
+        """The log weight, which may be NaN or +inf, and the proposal's log density."""
+        lp, lq = self.density(value), self.law.log_prob(value).astype(self.dtype)
+        return jnp.where(lp == -jnp.inf, lp, lp - lq), lq
+
+    def draw(self, number: jax.Array) -> PyTree:
+        return self.propose(number)[0]
+
+    def log_weight(self, number: jax.Array) -> jax.Array:
+        return self.weigh(self.draw(number))[0]
+
+    def reseeded(self, purpose: np.uint32) -> "Weigher":
+        return self.replace(seed=take(chain_seeds(self.seed, purpose, 1), 0))
+
+
+@contextlib.contextmanager
+def weighing(
+    key: jax.Array,
+    logdensity: Callable[..., Any],
+    proposal: Any,
+    data: PyTree,
+    dtype: Any,
+    settings: PyTree = None,
+) -> Iterator[tuple[Weigher, bool]]:
+    """Trace the user's functions afresh. Yields the weigher, and whether this is the top level.
+
+    The top level computes in `dtype`, float64 by default; a trace in the caller's precision.
+    """
+
+    def make(dtype: np.dtype) -> Weigher:
+        seed, law = seed_of(key), as_law(proposal, None, "proposal")
+        template = _in_precision(law.template, dtype)
+        if not size_of(template):
+            raise ValueError("The proposal draws no numbers: its shape is empty.")
+        density = stage_density(logdensity, template, as_data(data, dtype), dtype)
+        return Weigher(density, law, seed, dtype).reseeded(SAMPLING)
+
+    top_level = precision(dtype)
+    if not (under_trace() or is_traced((key, proposal, data, settings))):
+        with top_level:
+            weigher = make(default_float())
+            if not is_traced(weigher):  # the density may close over a tracer of vmap
+                yield weigher, True
+                return
+    if dtype is not None and np.dtype(dtype).itemsize > default_float().itemsize:
+        raise ValueError("Under a trace, dtype=float64 needs JAX's jax_enable_x64 setting.")
+    yield make(default_float() if dtype is None else np.dtype(dtype)), False
+
+
+def _in_precision(template: PyTree, dtype: np.dtype) -> PyTree:
+    return jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct(x.shape, dtype if is_float(x.dtype) else x.dtype), template
+    )
+
+
+def in_batches(method: Callable[[Weigher, Any], PyTree], weigher: Weigher, items: PyTree) -> PyTree:
+    """Map a method of `Weigher` over the first axis of `items`; on the host, into NumPy arrays."""
+    length = len(jax.tree.leaves(items)[0])
+    size = weigher.batch_size(length)
+    if is_traced((weigher, items)):
+        # Whole batches alone: a remainder would compile the density a second time.
+        rounds = -(-length // size)
+        size = -(-length // rounds)
+        padded = take(items, jnp.minimum(jnp.arange(rounds * size), length - 1).reshape(rounds, -1))
+        mapped = jax.lax.map(functools.partial(_batch, method, weigher), padded)
+        return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[:length], mapped)
+    results = None
+    for start in range(0, length, size):
+        whole = start + size <= length
+        rows = slice(start, start + size) if whole else np.arange(start, start + size) % length
+        batch = jax.device_get(_batch(method, weigher, take(items, rows)))
+        if results is None:
+            results = jax.tree.map(lambda x: np.empty((length, *x.shape[1:]), x.dtype), batch)
+        store(results, start, batch)
+    return results
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _batch(method: Callable[[Weigher, Any], PyTree], weigher: Weigher, items: PyTree) -> PyTree:
+    return jax.vmap(functools.partial(method, weigher))(items)
+
+
+def store(buffers: PyTree, start: int, rows: PyTree) -> None:
+    """Write as many `rows` as fit into NumPy `buffers`, from `start` on."""
+    for buffer, x in zip(jax.tree.leaves(buffers), jax.tree.leaves(rows)):
+        buffer[start : start + len(x)] = x[: len(buffer) - start]
+
+
+def spoil(draws: PyTree, failed: Any) -> PyTree:
+    """A traced run cannot raise, so it makes its draws NaN, or -1 if they are integers."""
+    return jax.tree.map(
+        lambda x: jnp.where(
+            failed, jnp.array(jnp.nan if is_float(x.dtype) else -1).astype(x.dtype), x
+        ),
+        draws,
+    )
+
+
+def blame_data(data: PyTree) -> str:
+    """A sentence to add to an error, if a NaN in the data may be its cause."""
+    name = nan_in(as_data(data))
+    return f" There is a NaN in {name}." if name else ""

@@ -1,0 +1,147 @@
+import jax
+import jax.numpy as jnp
+import matplotlib.pyplot as plt
+import numpy as np
+import pytest
+from scipy import stats
+from test_rejection import KEY, LOG_Z, STANDARD, UNIT, WIDE, flat_with_band, mixture_cdf, student
+
+import jaxmcmc as mc
+from jaxmcmc.importance.weights import resample
+
+pytestmark = pytest.mark.filterwarnings("error::jaxmcmc.SamplingWarning")
+
+
+def mixture(shift=0.0, proposals=100_000, draws=5000, **options):
+    def logdensity(x, shift):
+        return mc.targets.mixture(x) + shift
+
+    return mc.sir(KEY, logdensity, WIDE, proposals=proposals, draws=draws, data=shift, **options)
+
+
+def test_the_mixture():
+    result = mixture()
+    assert type(result.draws) is np.ndarray and result.draws.dtype == np.float64
+    assert result.draws.shape == (5000,) and result.log_weights.shape == (100_000,)
+    assert stats.kstest(result.draws, mixture_cdf).pvalue > 0.001
+    assert result.log_evidence == pytest.approx(LOG_Z, abs=0.01)  # four standard errors
+    weights = np.exp(result.log_weights)
+    assert result.ess == pytest.approx(weights.sum() ** 2 / (weights**2).sum())
+    assert result.pareto_k < 0 and not result.problems
+    assert "Pareto k" in str(result.summary())
+    plt.close(mc.plots.density(result, mc.targets.mixture))
+
+
+def test_a_shift_changes_only_the_evidence():
+    result, shifted = mixture(), mixture(-1000.0)
+    np.testing.assert_array_equal(shifted.draws, result.draws)
+    assert shifted.log_evidence == pytest.approx(result.log_evidence - 1000, abs=1e-9)
+    assert shifted.ess == pytest.approx(result.ess)
+
+
+def test_repeated_draws_come_in_random_order():
+    draws = mixture(proposals=5000, draws=50_000).draws
+    assert np.mean(draws[1:] == draws[:-1]) < 0.001
+    assert abs(np.corrcoef(draws[1:], draws[:-1])[0, 1]) < 4 / 50_000**0.5
+
+
+@pytest.mark.parametrize("pick", [resample, jax.jit(resample, static_argnums=2)])
+def test_resampling_rounds_each_expected_count_without_bias(pick):
+    rng, errors = np.random.default_rng(0), []
+    weights = rng.exponential(size=40) ** 3 * (rng.random(40) < 0.7)
+    weights[[0, -1]] = 0
+    for seed in rng.integers(2**32, size=(400, 2), dtype=np.uint32):
+        counts = np.bincount(pick(tuple(seed), weights, 25), minlength=40)
+        assert not counts[weights == 0].any()
+        errors.append(counts - 25 * weights / weights.sum())
+    assert np.abs(errors).max() < 1
+    assert np.abs(np.mean(errors, axis=0)).max() < 4 * 0.5 / 400**0.5
+
+
+@pytest.mark.parametrize(("value", "kind"), [(np.nan, "nan"), (np.inf, "infinite")])
+def test_bad_weights_are_never_picked_and_are_reported(value, kind):
+    with pytest.warns(mc.SamplingWarning, match="of 10,000 proposals") as caught:
+        result = mc.sir(KEY, flat_with_band, UNIT, proposals=10_000, draws=50_000, data=value)
+    assert len(caught) == 1 and caught[0].filename == __file__
+    assert [problem.kind for problem in result.problems] == [kind]
+    assert result.draws.min() >= 0.25
+    assert np.exp(result.log_evidence) == pytest.approx(0.75, abs=0.018)
+
+
+def test_zero_weights_are_never_picked_in_float32():
+    def draw(key):
+        def logdensity(x):
+            return jnp.where(x < 0.5, -jnp.inf, 3 * x)
+
+        return mc.sir(key, logdensity, UNIT, proposals=1_000_000, draws=200_000)
+
+    result = jax.jit(draw)(KEY)
+    assert result.draws.dtype == np.float32 and result.draws.min() >= 0.5
+    assert not result.problems
+
+
+@pytest.mark.parametrize("shift", [np.nan, -np.inf, np.inf])
+def test_no_valid_weight_is_an_error(shift):
+    with pytest.raises(ValueError, match="None of the 100,000 proposals has a valid weight"):
+        mixture(shift)
+
+
+@pytest.mark.parametrize(
+    ("data", "kind"), [((1.0, 1.0), "pareto_k"), ((3.0, 1.0), "pareto_k"), ((1e9, 0.002), "ess")]
+)
+def test_a_poor_proposal_is_reported(data, kind):
+    for seed in range(5):
+        with pytest.warns(mc.SamplingWarning):
+            key = jax.random.key(seed)
+            result = mc.sir(key, student, STANDARD, proposals=50_000, draws=1000, data=data)
+        assert kind in [problem.kind for problem in result.problems]
+
+
+def test_tied_weights_raise_no_alarm():
+    proposal = {"k": mc.dist.Bernoulli(np.array([0.5, 0.5]))}
+    result = mc.sir(KEY, lambda x: x["k"][0] * jnp.log(3.0), proposal, proposals=50_000, draws=5000)
+    np.testing.assert_allclose(result.draws["k"].mean(axis=0), [0.75, 0.5], atol=0.03)
+    assert result.log_evidence == pytest.approx(np.log(8), abs=0.009)
+
+
+def test_jit_gives_the_same_draws_at_one_precision():
+    with jax.enable_x64(True):
+        traced = jax.jit(mixture)(0.0)
+    result = mixture()
+    np.testing.assert_allclose(traced.draws, result.draws, atol=1e-12)
+    assert traced.pareto_k == pytest.approx(result.pareto_k)
+
+
+def test_vmap_over_a_value_that_the_density_closes_over():
+    def draw(mean):
+        return mc.sir(KEY, lambda x: -((x - mean) ** 2) / 2, WIDE, proposals=20_001, draws=2000)
+
+    results = jax.vmap(draw)(jnp.array([5.0, 9.0, np.nan]))
+    np.testing.assert_allclose(results.draws[:2].mean(axis=1), [5, 9], atol=0.11)
+    assert results.draws.dtype == np.float32 and np.isnan(results.draws[2]).all()
+    assert results.pareto_k.shape == results.ess.shape == (3,)
+    assert [(p[:5], p.kind) for p in results.problems] == [("Run 2", "no_weight")]
+
+
+def test_a_costly_density_is_weighed_in_small_batches():
+    def draw(y):
+        def logdensity(x, y):
+            return -jnp.sum(jnp.sort((y - x) ** 2))  # sorted, so that XLA must store the terms
+
+        return mc.sir(KEY, logdensity, STANDARD, proposals=20_000, draws=100, data=y)
+
+    memory = jax.jit(draw).lower(np.zeros(100_000)).compile().memory_analysis()
+    assert memory.temp_size_in_bytes < 2**26  # all at once would take 8 GB
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"proposals": 0}, "proposals must be at least 1"),
+        ({"draws": 2.5}, "whole number"),
+        ({"proposals": 10**12}, "at most"),
+    ],
+)
+def test_bad_input_is_refused(change, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        mixture(**change)
