@@ -6,6 +6,8 @@ from jaxmcmc.core.struct import static
 from jaxmcmc.drivers.host import sample
 from jaxmcmc.drivers.pure import run
 from jaxmcmc.drivers.starts import per_chain
+from jaxmcmc.importance.rejection import rejection
+from jaxmcmc.importance.sir import sir
 from jaxmcmc.kernels.exact import Conditional, Draw
 from jaxmcmc.kernels.gibbs import Gibbs
 from jaxmcmc.kernels.hastings import Independence, MetropolisHastings
@@ -31,8 +33,10 @@ __all__ = [
     "dist",
     "per_chain",
     "plots",
+    "rejection",
     "run",
     "sample",
+    "sir",
     "static",
     "targets",
 ]
