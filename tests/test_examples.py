@@ -1,0 +1,118 @@
+import importlib
+from pathlib import Path
+
+import matplotlib.pyplot as plt
+import numpy as np
+import pytest
+
+import jaxmcmc as mc
+
+pytestmark = pytest.mark.filterwarnings("error::jaxmcmc.SamplingWarning")
+
+
+@pytest.fixture
+def example(monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[1] / "examples")
+    return importlib.import_module
+
+
+def assert_mean(draws, expected):
+    assert abs(np.mean(draws) - expected) < 4 * mc.diagnostics.mcse(np.atleast_2d(draws))
+
+
+def test_mixture(example, tmp_path, capsys):
+    mixture = example("mixture")
+    assert mixture.exact() == pytest.approx((6.927155, 15.103961, 0.414379, 1.342991), abs=1e-6)
+    results = mixture.main(["--draws", "5000", "--plots", str(tmp_path)])
+    for name in "steps of sd 5", "tuned steps", "rejection", "SIR":
+        assert not results[name].problems
+        assert_mean(results[name].draws, 6.927155)
+    for name in "steps of sd 0.1", "free walk":
+        assert "rhat" in [problem.kind for problem in results[name].problems]
+    assert results["steps of sd 5"].acceptance_rate.mean() == pytest.approx(0.501139, abs=0.02)
+    assert "6.927" in capsys.readouterr().out
+    pictures = [plt.imread(path) for path in tmp_path.glob("*.png")]
+    assert len(pictures) == 9 and all(picture.std() > 0 for picture in pictures)
+
+
+def test_normal_by_gibbs(example, tmp_path):
+    normal = example("normal_gibbs")
+    result, data = normal.main(["--plots", str(tmp_path)])
+    assert data["n"] == 10_000 and result.draws["mu"].shape == (4, 5000)
+    for name, (mean, sd) in normal.exact(data).items():
+        assert_mean(result.draws[name], mean)
+        assert_mean((result.draws[name] - mean) ** 2, sd**2)
+    assert len(list(tmp_path.glob("*.png"))) == 4
+
+    five = normal.statistics(np.array([4.1, 1.9, 3.3, 2.2, 5.0]))
+    assert normal.exact(five)["mu"] == pytest.approx((2.6904, 0.7085), abs=1e-4)
+    assert_mean(np.log(normal.fit(five, 10_000).draws["sigma2"]), 0.6790)
+
+
+def test_normal_for_a_column_in_large_units(example, tmp_path):
+    x = np.random.default_rng(0).normal(50_000, 300, 200)
+    path = tmp_path / "pay.csv"
+    path.write_text("id,pay\n" + "".join(f"{i},{value}\n" for i, value in enumerate(x)))
+    main = example("normal_gibbs").main
+    result, _ = main(["--csv", str(path), "pay", "--plots", str(tmp_path)])
+    assert_mean(result.draws["mu"], x.mean())
+    assert result.draws["sigma2"].mean() == pytest.approx(x.var(), rel=0.02)
+    with pytest.raises(SystemExit, match="no column is called 'wage'"):
+        main(["--csv", str(path), "wage"])
+
+
+@pytest.mark.parametrize(
+    ("text", "decimal"),
+    [
+        ("x\n1.5\n-2\n", None),
+        ("\ufeffx,id\r\n1.5,a\r\n\r\n-2e0,b\r\n,\r\n", None),
+        ('x\n\nid; X \n"a;b"; 1,5\nc;NA\nd;−2\n', ","),
+        ("Survey\nid\tx\na\t1.5\nid\tx\nb\t-2\n", None),
+    ],
+)
+def test_a_column_as_people_save_it(example, tmp_path, text, decimal):
+    (path := tmp_path / "data.csv").write_bytes(text.encode())
+    assert example("csv_column").read_column(path, "x", decimal) == [1.5, -2]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"id;x\na;1,5\n", "line 2: '1,5'.*--decimal"),
+        (b"x\n1,5\n", "line 2 has 2 field"),
+        (b"id;x\na;950\nb;1.250\n", "line 3.*decimals or thousands"),
+        (b"id,x\na,1\nb,2\nTotal,3\n", "line 4 looks like a total"),
+        (b"id,x\na,inf\n", "not a plain number"),
+        (b'x,id\n1,"a\n2,b\n', "quote"),
+        (b"x,x\n1,2\n", "more than one column"),
+        ("x\n1\n".encode("utf-16"), "--encoding"),
+    ],
+)
+def test_a_doubtful_column_is_refused(example, tmp_path, content, message):
+    (path := tmp_path / "data.csv").write_bytes(content)
+    with pytest.raises(ValueError, match=message):
+        example("csv_column").read_column(path, "x")
+
+
+def test_many_datasets(example):
+    results, counts = example("many_datasets").main(datasets=10)
+    assert not results.problems
+    for draws, own in zip(results.draws, counts):
+        assert_mean(draws, (2 + own.sum()) / 21)
+        assert draws.std() == pytest.approx(np.sqrt(2 + own.sum()) / 21, rel=0.1)
+
+
+def test_own_loop(example):
+    mean, variance, accepted = example("own_loop").main()
+    # Four standard errors, with an ESS of a tenth of the steps.
+    assert mean == pytest.approx(6.927155, abs=0.13)
+    assert variance == pytest.approx(15.103961, abs=0.5)
+    assert 0.1 < accepted < 0.6
+
+
+def test_own_kernel(example):
+    result = example("own_kernel").main()
+    assert_mean(result.draws["mu"], 1)
+    assert_mean(result.draws["rate"], 2)
+    assert_mean((result.draws["rate"] - 2) ** 2, 0.01)
+    assert result.acceptance_rate.mean() == pytest.approx(0.3, abs=0.06)
