@@ -1,3 +1,5 @@
+import tracemalloc
+
 import jax
 import jax.numpy as jnp
 import matplotlib.pyplot as plt
@@ -7,6 +9,7 @@ from scipy import stats
 from test_rejection import KEY, LOG_Z, STANDARD, UNIT, WIDE, flat_with_band, mixture_cdf, student
 
 import jaxmcmc as mc
+from jaxmcmc.importance import sir as implementation
 from jaxmcmc.importance.weights import resample
 
 pytestmark = pytest.mark.filterwarnings("error::jaxmcmc.SamplingWarning")
@@ -45,13 +48,13 @@ def test_repeated_draws_come_in_random_order():
     assert abs(np.corrcoef(draws[1:], draws[:-1])[0, 1]) < 4 / 50_000**0.5
 
 
-@pytest.mark.parametrize("pick", [resample, jax.jit(resample, static_argnums=2)])
+@pytest.mark.parametrize("pick", [resample, jax.jit(resample, static_argnums=3)])
 def test_resampling_rounds_each_expected_count_without_bias(pick):
     rng, errors = np.random.default_rng(0), []
     weights = rng.exponential(size=40) ** 3 * (rng.random(40) < 0.7)
     weights[[0, -1]] = 0
     for seed in rng.integers(2**32, size=(400, 2), dtype=np.uint32):
-        counts = np.bincount(pick(tuple(seed), weights, 25), minlength=40)
+        counts = np.bincount(pick(tuple(seed), 0, weights, 25), minlength=40)
         assert not counts[weights == 0].any()
         errors.append(counts - 25 * weights / weights.sum())
     assert np.abs(errors).max() < 1
@@ -121,6 +124,41 @@ def test_vmap_over_a_value_that_the_density_closes_over():
     assert results.draws.dtype == np.float32 and np.isnan(results.draws[2]).all()
     assert results.pareto_k.shape == results.ess.shape == (3,)
     assert [(p[:5], p.kind) for p in results.problems] == [("Run 2", "no_weight")]
+
+
+def test_rounds_agree_with_one_pass(monkeypatch):
+    whole = mixture(proposals=100_003)
+    monkeypatch.setattr(implementation, "_ROUND", 6000)
+    result = mixture(proposals=100_003)
+    assert len(result.log_weights) <= 6000
+    assert result.log_evidence == pytest.approx(whole.log_evidence, abs=1e-12)
+    assert result.ess == pytest.approx(whole.ess)
+    assert stats.kstest(result.draws, mixture_cdf).pvalue > 0.001
+    with jax.enable_x64(True):
+        traced = jax.jit(lambda: mixture(proposals=100_003))()
+    np.testing.assert_allclose(traced.draws, result.draws, atol=1e-12)
+
+
+def test_rounds_with_no_weight_pass_on_nothing(monkeypatch):
+    def logdensity(x):
+        return jnp.where(x < 0.0005, 0.0, -jnp.inf)
+
+    monkeypatch.setattr(implementation, "_ROUND", 200)
+    with pytest.warns(mc.SamplingWarning):
+        result = mc.sir(KEY, logdensity, UNIT, proposals=20_000, draws=200)
+    assert np.all(result.log_weights == -np.inf) and result.draws.max() < 0.0005
+    counts = np.unique(result.draws, return_counts=True)[1]
+    np.testing.assert_allclose(counts, 200 / result.ess, atol=4)
+
+
+def test_memory_does_not_follow_the_proposals():
+    mixture()
+    tracemalloc.start()
+    result = mixture(proposals=20_000_000, draws=500)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 2**26  # the log weights alone would take 160 MB
+    assert result.ess / 20_000_000 == pytest.approx(mixture().ess / 100_000, rel=0.01)
 
 
 def test_a_costly_density_is_weighed_in_small_batches():

@@ -174,7 +174,7 @@ def _screen(
         tally.accepted + accepted.sum(dtype=np.int32),
         tally.nan + jnp.isnan(raw).sum(dtype=np.int32),
         tally.infinite + (raw == jnp.inf).sum(dtype=np.int32),
-        jnp.logaddexp(tally.log_total, normalise(log_weights)[1] + float(np.log(size))),
+        jnp.logaddexp(tally.log_total, normalise(log_weights)[1]),
         jnp.maximum(tally.peak, usable(log_weights - rounding).max()),
     )
     return tally, values, accepted, log_weights

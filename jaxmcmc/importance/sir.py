@@ -1,6 +1,7 @@
 """Sampling importance resampling."""
 
 import functools
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -9,8 +10,8 @@ import numpy as np
 
 from jaxmcmc.core.arrays import PyTree, bytes_of, namespace
 from jaxmcmc.core.inputs import count, require_memory
-from jaxmcmc.core.noise import STARTING
-from jaxmcmc.core.struct import is_valid
+from jaxmcmc.core.noise import STARTING, Seed
+from jaxmcmc.core.struct import Struct, is_valid, static
 from jaxmcmc.diagnostics import pareto_k
 from jaxmcmc.importance.result import ImportanceResult, fault_problems
 from jaxmcmc.importance.weigher import (
@@ -21,18 +22,25 @@ from jaxmcmc.importance.weigher import (
     spoil,
     weighing,
 )
-from jaxmcmc.importance.weights import effective_size, normalise, resample, usable
+from jaxmcmc.importance.weights import normalise, resample, shuffle, usable
 from jaxmcmc.problems import Problem, warn
 
 _MAX_PARETO_K = 0.5
 """Above it the weights' variance is infinite."""
+
+_ROUND = 2**20
+"""The most proposals whose weights are held at once, unless there are more draws."""
 
 
 class SIRResult(ImportanceResult):
     ess: Any
     """How many independent draws the weighted proposals are worth."""
     log_weights: Any
-    """One for each proposal. NaN and +inf count as zero weights."""
+    """One for each proposal; in a run of over a million, for the first round of them."""
+    nan: Any
+    infinite: Any
+    """How many log weights were NaN, and +inf. Both count as zero weights."""
+    proposals: int = static()
 
     @functools.cached_property
     def pareto_k(self) -> Any:
@@ -43,12 +51,11 @@ class SIRResult(ImportanceResult):
     def report(self) -> str:
         return (
             f"log evidence {self.log_evidence:.4f}, weight ESS {self.ess:,.0f} of "
-            f"{len(self.log_weights):,} proposals, Pareto k {self.pareto_k:.2f}"
+            f"{self.proposals:,} proposals, Pareto k {self.pareto_k:.2f}"
         )
 
     def own_problems(self) -> Iterator[Problem]:
-        log_weights, proposals = self.log_weights, len(self.log_weights)
-        nan, infinite = int(np.isnan(log_weights).sum()), int((log_weights == np.inf).sum())
+        nan, infinite, proposals = self.nan, self.infinite, self.proposals
         if not self.ess:
             yield Problem(
                 "no_weight",
@@ -103,24 +110,63 @@ def sir(
     with weighing(key, logdensity, proposal, data, dtype) as (weigher, top_level):
         if not top_level:
             return _traced(weigher, proposals, draws)
-        needed = draws * (bytes_of(weigher.template) + 32) + proposals * 32
-        require_memory(needed, "That includes the weights. Ask for fewer proposals or draws.")
-        result = _sir(weigher, np.arange(proposals, dtype=np.int32), draws, np.True_)
+        require_memory(draws * (bytes_of(weigher.template) + 96), "Ask for fewer draws.")
+        result = _sir(weigher, proposals, draws, np.True_)
         if not result.ess:
             raise ValueError(result.problems[-1] + blame_data(data))
     warn(result.problems)
     return result
 
 
-def _sir(weigher: Weigher, numbers: Any, draws: int, valid: Any) -> SIRResult:
-    log_weights = in_batches(Weigher.log_weight, weigher, numbers)
-    weights, log_evidence = normalise(log_weights)
-    chosen = resample(weigher.reseeded(STARTING).seed, weights, draws)
-    values = in_batches(Weigher.draw, weigher, chosen)
-    return SIRResult(values, log_evidence, valid, effective_size(weights), log_weights)
+class _Pool(Struct):
+    """The numbers of the proposals picked so far, which stand for all that were weighed."""
+
+    picked: Any
+    log_total: Any
+    ess: Any
+    nan: Any
+    infinite: Any
+
+    def absorb(self, seed: Seed, numbers: Any, log_weights: Any) -> "_Pool":
+        """Resample the earlier picks, which share the earlier weight, and more proposals."""
+        xp, draws = namespace(log_weights), len(self.picked)
+        shares = xp.full(draws, self.log_total - math.log(draws), log_weights.dtype)
+        weights, log_total = normalise(xp.concatenate([shares, log_weights]))
+        earlier, new = weights[:draws].sum(), weights[draws:]
+        squares = earlier**2 / xp.maximum(self.ess, 1) + (new**2).sum()
+        return _Pool(
+            xp.concatenate([self.picked, numbers])[resample(seed, numbers[0], weights, draws)],
+            log_total,
+            (earlier + new.sum()) ** 2 / xp.maximum(squares, np.finfo(weights.dtype).tiny),
+            self.nan + xp.isnan(log_weights).sum(dtype=np.int32),
+            self.infinite + (log_weights == np.inf).sum(dtype=np.int32),
+        )
+
+
+def _sir(weigher: Weigher, proposals: int, draws: int, valid: Any) -> SIRResult:
+    xp, seed = namespace(weigher), weigher.reseeded(STARTING).seed
+    rounds = -(-proposals // max(_ROUND, draws))
+    size = -(-proposals // rounds)
+
+    def absorb(pool: _Pool, start: Any) -> tuple[_Pool, Any]:
+        numbers = start + xp.arange(size, dtype=np.int32)
+        log_weights = in_batches(Weigher.log_weight, weigher, numbers)
+        log_weights = xp.where(numbers < proposals, log_weights, -np.inf)
+        return pool.absorb(seed, numbers, log_weights), log_weights
+
+    pool, first = absorb(_Pool(xp.zeros(draws, np.int32), -np.inf, 0.0, 0, 0), 0)
+    if xp is np:
+        for start in range(size, proposals, size):
+            pool = absorb(pool, start)[0]
+    elif rounds > 1:
+        starts = np.arange(size, proposals, size, dtype=np.int32)
+        pool = jax.lax.scan(lambda pool, start: (absorb(pool, start)[0], None), pool, starts)[0]
+    values = in_batches(Weigher.draw, weigher, shuffle(seed, pool.picked))
+    log_evidence, ess = pool.log_total - math.log(proposals), pool.ess
+    return SIRResult(values, log_evidence, valid, ess, first, pool.nan, pool.infinite, proposals)
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
 def _traced(weigher: Weigher, proposals: int, draws: int) -> SIRResult:
-    result = _sir(weigher, jax.lax.iota(np.int32, proposals), draws, is_valid(weigher.law))
+    result = _sir(weigher, proposals, draws, is_valid(weigher.law))
     return result.replace(draws=spoil(result.draws, (result.ess == 0) | ~result.valid_proposal))
