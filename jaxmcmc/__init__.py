@@ -1,6 +1,6 @@
 """Fast, reproducible Markov chain Monte Carlo on JAX."""
 
-from jaxmcmc import constraints, diagnostics, dist, plots, targets
+from jaxmcmc import constraints, diagnostics, dist, plots, targets, testing
 from jaxmcmc.core.kernel import Info, Kernel, accept
 from jaxmcmc.core.struct import static
 from jaxmcmc.drivers.host import sample
@@ -8,14 +8,21 @@ from jaxmcmc.drivers.pure import run
 from jaxmcmc.drivers.starts import per_chain
 from jaxmcmc.importance.rejection import rejection
 from jaxmcmc.importance.sir import sir
+from jaxmcmc.kernels.auto import Auto
 from jaxmcmc.kernels.exact import Conditional, Draw
 from jaxmcmc.kernels.gibbs import Gibbs
+from jaxmcmc.kernels.hamiltonian import HMC, MALA
 from jaxmcmc.kernels.hastings import Independence, MetropolisHastings
+from jaxmcmc.kernels.nuts import NUTS
 from jaxmcmc.kernels.walk import RandomWalk
 from jaxmcmc.problems import SamplingWarning
 from jaxmcmc.result import Result, State
 
 __all__ = [
+    "HMC",
+    "MALA",
+    "NUTS",
+    "Auto",
     "Conditional",
     "Draw",
     "Gibbs",
@@ -39,4 +46,5 @@ __all__ = [
     "sir",
     "static",
     "targets",
+    "testing",
 ]

@@ -75,7 +75,11 @@ def wrong_conditionals(errors: dict[str, Any]) -> str | None:
         return None
     sentences = [
         f"The Conditional for {name} does not match logdensity: "
-        + (f"their log ratios differ by up to {error:.3g}." if error < np.inf else "their supports differ.")
+        + (
+            f"their log ratios differ by up to {error:.3g}."
+            if error < np.inf
+            else "their supports differ."
+        )
         for name, error in wrong.items()
     ]
     return " ".join(sentences) + (
@@ -150,7 +154,9 @@ def _faults(flags: Flags) -> Iterator[Problem]:
         # Among many short chains, some refuse every proposal by chance.
         chance = accepted.size * (1 - min(np.mean(accepted) / flags.steps, 0.1)) ** flags.steps
         frozen = accepted < 0.5
-        if np.any(frozen) and (chance < 0.01 or (np.all(frozen) and accepted.size * flags.steps >= 40)):
+        if np.any(frozen) and (
+            chance < 0.01 or (np.all(frozen) and accepted.size * flags.steps >= 40)
+        ):
             yield Problem(
                 "frozen",
                 f"{_chains(frozen)} never moved{where}: the draws are frozen, since no proposal "
@@ -235,7 +241,9 @@ def _advice(flags: Flags) -> str:
 
 def _chains(which: np.ndarray) -> str:
     indices = np.flatnonzero(which)
-    listed = ", ".join(map(str, indices[:6])) + (f" and {len(indices) - 6} more" * (len(indices) > 6))
+    listed = ", ".join(map(str, indices[:6])) + (
+        f" and {len(indices) - 6} more" * (len(indices) > 6)
+    )
     return f"Chain{'s' * (len(indices) > 1)} {listed}"
 
 

@@ -29,4 +29,6 @@ class Moments(Struct):
         gap = other.mean - self.mean
         between = jnp.outer(gap, gap) if self.covariance.ndim == 2 else gap**2
         within = (1 - share) * self.covariance + share * other.covariance
-        return Moments(weight, other.mean - (1 - share) * gap, within + share * (1 - share) * between)
+        return Moments(
+            weight, other.mean - (1 - share) * gap, within + share * (1 - share) * between
+        )

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from jaxmcmc.adaptation.moments import Moments
 from jaxmcmc.core.arrays import PyTree, matmul, select
-from jaxmcmc.core.kernel import Info, Tuner, Window
+from jaxmcmc.core.kernel import Info, Plan, Tuner, Window
 from jaxmcmc.core.noise import Stream
 from jaxmcmc.core.struct import Struct
 from jaxmcmc.core.target import Point, Target
@@ -76,8 +76,8 @@ class WalkTuner(Tuner):
     def round_length(self, target: Target) -> int:
         return min(max(60, 10 * target.size), 500)
 
-    def start(self, target: Target, tuning: WalkTuning, total: jax.Array) -> Shared:
-        sweeps = jnp.minimum(_SCOUTING_SWEEPS, total // (3 * target.size))
+    def start(self, target: Target, tuning: WalkTuning, plan: Plan) -> Shared:
+        sweeps = jnp.minimum(_SCOUTING_SWEEPS, plan.total // (3 * target.size))
         scouting = jnp.where(tuning.learnt | (sweeps < 8), 0, sweeps * target.size)
         size = jnp.asarray(_optimal_size(target), target.dtype)
         root = tuning.root / size
@@ -108,7 +108,9 @@ class WalkTuner(Tuner):
         change = jnp.log(jnp.sum(jnp.abs(stride))) - scratch.log_scales
         log_scales = scratch.log_scales + jnp.where(turn, change / 4, 0)
         gain = jnp.where(scouting, 0, 3 * (10 + scratch.step.astype(target.dtype)) ** -0.7)
-        log_size = scratch.log_size + gain * (info.accepted - (0.234 + 0.066 / target.size))
+        log_size = scratch.log_size + gain * (
+            info.accepted.astype(target.dtype) - (0.234 + 0.066 / target.size)
+        )
         return point, info, Scratch(scratch.step + 1, strides, log_scales, log_size), point.x
 
     def pool(
@@ -140,7 +142,7 @@ def _learn(target: Target, shared: Shared, window: Window) -> Shared:
     shared = shared.replace(root=select(jnp.all(jnp.isfinite(root)), root, shared.root))
 
     def halvings_left(done: jax.Array) -> jax.Array:
-        return jnp.ceil(jnp.log2(window.total / jnp.maximum(done, 1)) - 1e-3)
+        return jnp.ceil(jnp.log2(window.total.astype(float) / done.astype(float)) - 1e-3)
 
     halved = halvings_left(window.done) > halvings_left(window.done + length)
     # What the steps' size implies about the covariance is the safest thing to fall back on.

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from jaxmcmc.core.arrays import PyTree, is_float, select
 from jaxmcmc.core.noise import Stream
-from jaxmcmc.core.struct import Struct
+from jaxmcmc.core.struct import Struct, static
 from jaxmcmc.core.target import Point, Target
 
 WARMUP = 1000
@@ -26,6 +26,18 @@ class Info(Struct):
     """Small values that are stored beside each kept draw."""
     blocks: dict[str, "Info"] | None = None
     """For a Gibbs sweep, the same for each block."""
+
+
+class Plan(Struct):
+    """The outline of a warm-up."""
+
+    total: jax.Array
+    flexible: jax.Array
+    """Whether it may end before `total` steps."""
+    scatter: jax.Array
+    """Whether several chains start from one point."""
+    chains: int = static()
+    round_length: int = static()
 
 
 class Window(Struct):
@@ -48,6 +60,8 @@ class Kernel(Struct):
 
     uses_gradient: ClassVar[bool] = False
     """Whether points carry their gradient."""
+    ragged: ClassVar[bool] = False
+    """Whether a step's work varies so much that a CPU should take the chains one by one."""
 
     def move(
         self, target: Target, noise: PyTree, point: Point, tuning: PyTree
@@ -129,6 +143,8 @@ class Tuner(Struct):
     """
 
     kernel: Kernel
+    stops_early: ClassVar[bool] = False
+    """Whether the default warm-up ends once `settled` says so."""
 
     def steps(self, target: Target, chains: int) -> int:
         """The length of the default warm-up."""
@@ -137,8 +153,8 @@ class Tuner(Struct):
     def round_length(self, target: Target) -> int:
         return 50
 
-    def start(self, target: Target, tuning: PyTree, total: jax.Array) -> PyTree:
-        """The first `shared`, for a warm-up of `total` steps."""
+    def start(self, target: Target, tuning: PyTree, plan: Plan) -> PyTree:
+        """The first `shared`."""
         return tuning
 
     def scratch(self, target: Target, shared: PyTree) -> PyTree:
@@ -159,6 +175,13 @@ class Tuner(Struct):
     ) -> tuple[PyTree, PyTree]:
         """New `shared` and `scratch`; the second has a leading chain axis."""
         return self.kernel.adapt(target, shared, window), scratch
+
+    def sources(self, shared: PyTree) -> jax.Array | None:
+        """After `pool`, the chain whose point each chain goes on from; None for its own."""
+        return None
+
+    def settled(self, shared: PyTree) -> jax.Array:
+        return jnp.asarray(False)
 
     def finish(self, target: Target, shared: PyTree) -> PyTree:
         """The tuning to sample with."""

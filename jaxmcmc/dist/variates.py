@@ -113,6 +113,8 @@ def poisson_log_prob(k: jax.Array, rate: Any) -> jax.Array:
     """For large counts, Stirling's series with the large terms cancelled by hand."""
     n = jnp.maximum(k, 30)
     remainder = (1 / 12 - (1 / 360 - (1 / 1260 - 1 / (1680 * n**2)) / n**2) / n**2) / n
-    log_ratio = jnp.where(2 * rate > n, jnp.log1p(jnp.maximum(rate - n, -n / 2) / n), jnp.log(rate / n))
+    log_ratio = jnp.where(
+        2 * rate > n, jnp.log1p(jnp.maximum(rate - n, -n / 2) / n), jnp.log(rate / n)
+    )
     large = n * log_ratio + (n - rate) - jnp.log(2 * math.pi * n) / 2 - remainder
     return jnp.where(k < 30, jax.scipy.special.xlogy(k, rate) - rate - gammaln(k + 1), large)

@@ -57,3 +57,8 @@ class Crew:
         if self._bar is not None:
             with self._lock:
                 self._bar.update(steps)
+
+    def excuse(self, steps: int) -> None:
+        """Take steps that will not be needed off the total."""
+        if self._bar is not None:
+            self._bar.total -= steps

@@ -14,9 +14,9 @@ from jaxmcmc.core.kernel import Kernel, Tuner, require_kernel
 from jaxmcmc.core.staging import Staged, stage, traces_in
 from jaxmcmc.core.struct import Struct
 from jaxmcmc.core.target import Leaf, Part, Target
+from jaxmcmc.kernels.auto import Auto
 from jaxmcmc.kernels.exact import Exact
 from jaxmcmc.kernels.gibbs import innermost
-from jaxmcmc.kernels.walk import RandomWalk
 from jaxmcmc.names import named_leaves, path_name
 
 
@@ -34,6 +34,11 @@ class Job(Struct):
     @property
     def uses_density(self) -> bool:
         return not all(isinstance(k, Exact) for k, _ in innermost(self.kernel, self.target))
+
+    @property
+    def ragged(self) -> bool:
+        kernels = (kernel for kernel, _ in innermost(self.kernel, self.target))
+        return jax.default_backend() == "cpu" and any(kernel.ragged for kernel in kernels)
 
     @property
     def work(self) -> int:
@@ -55,7 +60,9 @@ class Job(Struct):
 
         def convert(leaf: Leaf, x: Any) -> Any:
             if not is_float(leaf.dtype) and not is_traced(x) and np.any(np.round(x) != x):
-                raise ValueError(f"{leaf.name!r} is an integer, so it must start at a whole number.")
+                raise ValueError(
+                    f"{leaf.name!r} is an integer, so it must start at a whole number."
+                )
             return namespace(x).asarray(x, leaf.dtype)
 
         leaves, structure = jax.tree.flatten(positions)
@@ -72,7 +79,7 @@ def make_job(
     dtype: np.dtype | None = None,
 ) -> Job:
     """Trace the user's functions for positions like `template`, whose floats set the default dtype."""
-    kernel = RandomWalk() if kernel is None else kernel
+    kernel = Auto() if kernel is None else kernel
     require_kernel(kernel, "kernel")
     leaves = tuple(Leaf(name, x.shape, x.dtype) for name, x in named_leaves(template))
     if dtype is None:

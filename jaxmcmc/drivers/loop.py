@@ -26,14 +26,20 @@ class Walk(NamedTuple):
 
     noise: Callable[[Stream], PyTree]
     step: Callable[[PyTree, PyTree], tuple[PyTree, Info, PyTree]]
-    """From the noise and the carry to the next carry, the step's info and a row to record."""
+    """From the noise and the carry to the next carry, the step's info and a row to record. It is
+    called several times for its shapes, so jit it."""
     store: Callable[[PyTree], PyTree]
     """From a row to what is stored. It runs outside the inner loop, on a block of rows at once."""
     dtype: Any
+    ragged: bool
 
 
-def over_chains(function: Callable[..., PyTree], chains: int) -> Callable[..., PyTree]:
+def over_chains(
+    function: Callable[..., PyTree], chains: int, one_by_one: bool = False
+) -> Callable[..., PyTree]:
     """Like `vmap`, except that a lone chain keeps real branches and scalar loops."""
+    if chains > 1 and one_by_one:
+        return lambda *arguments: lax.map(lambda each: function(*each), arguments)
     if chains > 1:
         return jax.vmap(function)
     return lambda *arguments: take(function(*take(arguments, 0)), None)
@@ -46,7 +52,8 @@ def block_length(walk: Walk, carry: PyTree, limit: int) -> int:
     noise = stage(lambda n: walk.noise(Stream((n, n), n, walk.dtype)), word, name="noise")
     row = jax.eval_shape(walk.step, noise.output, template_of(carry, skip_axes=1))[2]
     store = stage(walk.store, row, name="keep")
-    per_step = chains * max(1, size_of(noise.output), noise.trace.largest, store.trace.largest)
+    sizes = (size_of(noise.output), size_of(row) // 2, noise.trace.largest, store.trace.largest)
+    per_step = chains * max(1, *sizes)
     cache = 2**14 if jax.default_backend() == "cpu" else 2**22
     length = min(max(cache // per_step, min(16, 2**20 // per_step), 1), 512)
     return min(1 << (length.bit_length() - 1), limit)
@@ -81,7 +88,7 @@ def advance(
     chains = len(seeds[0])
     start, stop = jnp.asarray(start, jnp.int32), jnp.asarray(stop, jnp.int32)
     rows, base = min(rows_per_block(block, thin), capacity), first_row(start, block, thin)
-    step = jax.jit(over_chains(walk.step, chains))  # traced once, for its shapes and for the loop
+    step = jax.jit(over_chains(walk.step, chains, walk.ragged))
 
     def noise_at(t: jax.Array) -> PyTree:
         return over_chains(lambda s: walk.noise(Stream(s, origin + t, walk.dtype)), chains)(seeds)
@@ -100,8 +107,7 @@ def advance(
 
         def run_step(t: jax.Array, state: PyTree) -> PyTree:
             carry, tally, recent = state
-            mine = jax.tree.map(lambda x: lax.dynamic_index_in_dim(x, t - first, 0, False, allow_negative_indices=False), noise)
-            carry, info, row = step(mine, carry)
+            carry, info, row = step(jax.tree.map(lambda x: _get(x, t - first), noise), carry)
             if rows:
                 # Every step overwrites its draw's row, which is cheaper than asking whether to.
                 slot = lax.div(t, jnp.int32(thin)) - base - offset
@@ -125,6 +131,12 @@ def advance(
         lambda x: lax.empty((chains, capacity, *x.shape[2:]), x.dtype), jax.eval_shape(store, blank)
     )
     return lax.fori_loop(start // block, -(-stop // block), run_block, (carry, nothing, stored))
+
+
+def _get(array: jax.Array, index: jax.Array) -> jax.Array:
+    if jnp.issubdtype(array.dtype, jax.dtypes.prng_key):
+        array = jax.random.clone(array)  # the key-reuse checker cannot tell that the index moves on
+    return lax.dynamic_index_in_dim(array, index, keepdims=False, allow_negative_indices=False)
 
 
 def _put(array: jax.Array, update: jax.Array, index: jax.Array, axis: int) -> jax.Array:

@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxmcmc.core.arrays import PyTree, repeat
+from jaxmcmc.core.arrays import PyTree, repeat, take, zeros_of
 from jaxmcmc.core.inputs import count
-from jaxmcmc.core.kernel import WARMUP, Info, Window
+from jaxmcmc.core.kernel import WARMUP, Info, Plan, Window
 from jaxmcmc.core.noise import MAX_STEPS, Seed
+from jaxmcmc.core.struct import Struct
 from jaxmcmc.core.target import Point
 from jaxmcmc.drivers.job import Job
 from jaxmcmc.drivers.loop import Walk, advance, block_length
@@ -26,16 +27,21 @@ class Schedule(NamedTuple):
     warmup: int
     round_length: int
     """Warm-up runs in rounds of this length, after a first one that takes the remainder."""
+    flexible: bool
+    """Whether the tuner may end the warm-up early."""
 
     @property
     def steps(self) -> int:
         return self.draws * self.thin
 
 
-def make_schedule(job: Job, chains: int, draws: Any, thin: Any, warmup: Any, resumed: bool) -> Schedule:
+def make_schedule(
+    job: Job, chains: int, draws: Any, thin: Any, warmup: Any, resumed: bool
+) -> Schedule:
     draws, thin, tuner = count(draws, "draws"), count(thin, "thin"), job.tuner
     length = tuner.round_length(job.target) if tuner else 1
     length = min(length, max(4, _WINDOW_NUMBERS // (chains * job.target.size)))
+    flexible = warmup is None and tuner is not None and tuner.stops_early
     if warmup is not None:
         warmup = count(warmup, "warmup", least=0)
         length = min(length, max(1, warmup // 4))
@@ -48,7 +54,7 @@ def make_schedule(job: Job, chains: int, draws: Any, thin: Any, warmup: Any, res
             f"A chain can take at most {MAX_STEPS:,} steps in one call (draws times thin, or "
             "warmup). Use more chains, or continue from result.state; thin and keep save memory."
         )
-    return Schedule(chains, draws, thin, warmup, length)
+    return Schedule(chains, draws, thin, warmup, length, flexible)
 
 
 def map_chains(job: Job, function: Callable[[PyTree], PyTree], stacked: PyTree) -> PyTree:
@@ -66,6 +72,7 @@ def sampling(job: Job, tuning: PyTree) -> Walk:
     """The walk whose carry is a point, and which stores a draw and its stats."""
     kernel, target = job.kernel, job.target
 
+    @jax.jit
     def step(noise: PyTree, point: Point) -> tuple[Point, Info, PyTree]:
         point, info = kernel.move(target, noise, point, tuning)
         return point, info, (point.x, info.stats | ({} if point.lp is None else {"lp": point.lp}))
@@ -75,33 +82,51 @@ def sampling(job: Job, tuning: PyTree) -> Walk:
         step,
         lambda row: (job.kept(row[0]), row[1]),
         target.dtype,
+        job.ragged,
     )
 
 
-def start_tuner(job: Job, tuning: PyTree, total: Any, chains: int) -> tuple[PyTree, PyTree]:
-    """The tuner's shared state, and each chain's scratch."""
+class Warmup(Struct):
+    """A warm-up between two rounds."""
+
+    shared: PyTree
+    chains: tuple[Point, PyTree]
+    """Each chain's point and scratch."""
+    done: jax.Array
+    total: jax.Array
+    """It falls to `done` if the tuner ends the warm-up early."""
+
+
+def start_warmup(
+    job: Job, tuning: PyTree, points: Point, total: Any, flexible: Any, length: int
+) -> Warmup:
     assert job.tuner
-    shared = job.tuner.start(job.target, tuning, jnp.asarray(total, jnp.int32))
-    return shared, repeat(job.tuner.scratch(job.target, shared), chains)
+    places = jax.tree.leaves(points.x)
+    chains, total = len(places[0]), jnp.asarray(total, jnp.int32)
+    together = jnp.stack([jnp.all(x == x[:1]) for x in places]).all() & (chains > 1)
+    shared = job.tuner.start(
+        job.target, tuning, Plan(total, jnp.asarray(flexible), together, chains, length)
+    )
+    return Warmup(
+        shared, (points, repeat(job.tuner.scratch(job.target, shared), chains)), 0 * total, total
+    )
+
+
+def round_steps(done: Any, total: Any, length: int) -> Any:
+    """The steps in the next round. Only the first can be short."""
+    return (total - done - 1) % length + 1
 
 
 def explore(
-    job: Job,
-    shared: PyTree,
-    seeds: Seed,
-    carry: tuple[Point, PyTree],
-    done: Any,
-    steps: Any,
-    *,
-    length: int,
-    keep: bool,
+    job: Job, seeds: Seed, warmup: Warmup, *, length: int, keep: bool
 ) -> tuple[tuple[Point, PyTree], PyTree, PyTree]:
-    """One round of warm-up: the points and scratch, what the chains saw, and their draws."""
-    tuner, target = job.tuner, job.target
+    """The chains after one round, what they saw, and their draws if `keep`."""
+    tuner, target, shared = job.tuner, job.target, warmup.shared
     assert tuner
 
-    def step(noise: PyTree, carry: PyTree) -> tuple[PyTree, Info, PyTree]:
-        point, info, scratch, seen = tuner.explore(target, noise, carry[0], shared, carry[1])
+    @jax.jit
+    def step(noise: PyTree, chain: PyTree) -> tuple[PyTree, Info, PyTree]:
+        point, info, scratch, seen = tuner.explore(target, noise, chain[0], shared, chain[1])
         return (point, scratch), info, ((seen, info.accepted), point.x if keep else None)
 
     walk = Walk(
@@ -109,19 +134,55 @@ def explore(
         step,
         lambda row: (row[0], job.kept(row[1]) if keep else None),
         target.dtype,
+        job.ragged,
     )
-    blocks = -(-length // block_length(walk, carry, length))
-    block = -(-length // blocks)
-    carry, _, rows = advance(walk, seeds, carry, 0, steps, block=block, capacity=length, origin=done)
-    return carry, *rows
+    blocks = -(-length // block_length(walk, warmup.chains, length))
+    steps = round_steps(warmup.done, warmup.total, length)
+    chains, _, rows = advance(
+        walk,
+        seeds,
+        warmup.chains,
+        0,
+        steps,
+        block=-(-length // blocks),
+        capacity=length,
+        origin=warmup.done,
+    )
+    return chains, *rows
 
 
-def pool(
-    job: Job, shared: PyTree, scratch: PyTree, seen: PyTree, done: Any, total: Any
-) -> tuple[PyTree, PyTree]:
-    assert job.tuner
-    window = Window(*seen, jnp.asarray(done, jnp.int32), jnp.asarray(total, jnp.int32))
-    return job.tuner.pool(job.target, shared, scratch, window)
+def pool(job: Job, warmup: Warmup, seen: PyTree, length: int) -> Warmup:
+    """Close the round that `warmup.chains` have just explored."""
+    tuner, (points, scratch) = job.tuner, warmup.chains
+    assert tuner
+    steps = round_steps(warmup.done, warmup.total, length)
+    done = warmup.done + steps
+
+    def learn() -> Warmup:
+        shared, pooled = tuner.pool(
+            job.target, warmup.shared, scratch, Window(*seen, done, warmup.total)
+        )
+        sources = tuner.sources(shared)
+        chains = (points if sources is None else take(points, sources), pooled)
+        return Warmup(shared, chains, done, jnp.where(tuner.settled(shared), done, warmup.total))
+
+    return jax.lax.cond(steps == length, learn, lambda: warmup.replace(done=done))
+
+
+def tune(
+    job: Job, seeds: Seed, warmup: Warmup, until: Any, length: int, keep: bool = False
+) -> tuple[Warmup, PyTree]:
+    """Whole rounds, up to step `until` or the end, and the last one's draws if `keep`."""
+
+    def one_round(state: tuple[Warmup, PyTree]) -> tuple[Warmup, PyTree]:
+        chains, seen, draws = explore(job, seeds, state[0], length=length, keep=keep)
+        return pool(job, state[0].replace(chains=chains), seen, length), draws
+
+    def unfinished(state: tuple[Warmup, PyTree]) -> jax.Array:
+        return state[0].done < jnp.minimum(state[0].total, until)
+
+    draws = zeros_of(job.kept_template, len(seeds[0]), length) if keep else None
+    return jax.lax.while_loop(unfinished, one_round, (warmup, draws))
 
 
 def warm_up(
@@ -135,26 +196,6 @@ def warm_up(
         walk = sampling(job, tuning)
         block = block_length(walk, points, total)
         return advance(walk, seeds, points, 0, total, block=block, capacity=0)[0], tuning
-
-    def one_round(state: PyTree) -> PyTree:
-        done, shared, carry = state
-        steps = next_round(done, total, length)
-        (points, scratch), seen, _ = explore(
-            job, shared, seeds, carry, done, steps, length=length, keep=False
-        )
-        shared, scratch = jax.lax.cond(
-            steps == length,
-            lambda: pool(job, shared, scratch, seen, done + steps, total),
-            lambda: (shared, scratch),
-        )
-        return done + steps, shared, (points, scratch)
-
-    shared, scratch = start_tuner(job, tuning, total, schedule.chains)
-    first = (jnp.int32(0), shared, (points, scratch))
-    _, shared, (points, _) = jax.lax.while_loop(lambda state: state[0] < total, one_round, first)
-    return points, job.tuner.finish(job.target, shared)
-
-
-def next_round(done: Any, total: int, length: int) -> Any:
-    """The steps in the next round. A short round is not pooled."""
-    return (total - done - 1) % length + 1
+    warmup = start_warmup(job, tuning, points, total, schedule.flexible, length)
+    warmup, _ = tune(job, seeds, warmup, total, length)
+    return warmup.chains[0], job.tuner.finish(job.target, warmup.shared)

@@ -11,12 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmcmc.core.arrays import PyTree, bytes_of, take, template_of
-from jaxmcmc.core.kernel import Window
+from jaxmcmc.core.kernel import Plan, Window
 from jaxmcmc.core.noise import Stream
 from jaxmcmc.core.staging import by_value, stage
 from jaxmcmc.drivers import phases
 from jaxmcmc.drivers.job import Job
 from jaxmcmc.drivers.loop import advance, block_length, over_chains, rows_per_block
+from jaxmcmc.drivers.phases import Warmup
 from jaxmcmc.kernels.audit import audit, has_conditionals
 from jaxmcmc.kernels.gibbs import innermost
 
@@ -38,13 +39,18 @@ class Groups(NamedTuple):
             return cls(chains, chains)
         # XLA vectorises across 16 chains or more. Fewer are faster one by one.
         width = 1 if chains < 16 else min(max(16, chains // 128 * 16), 128)
-        if job.work > 2**12:  # a large step is vectorised already, and chains would crowd the cache
+        if (
+            job.ragged or job.work > 2**12
+        ):  # a large step is vectorised already, and chains would crowd the cache
             width = min(width, max(1, chains // 8), max(1, 2**20 // job.work))
         return cls(chains, -(-chains // min(chains // width, _MOST_GROUPS)))
 
     @property
     def number(self) -> int:
         return -(-self.chains // self.width)
+
+    def span(self, group: int) -> slice:
+        return slice(group * self.width, min((group + 1) * self.width, self.chains))
 
     def split(self, tree: PyTree) -> list[PyTree]:
         index = np.minimum(np.arange(self.number * self.width), self.chains - 1)
@@ -111,30 +117,49 @@ class Programs:
                 points, tally, rows = advance(walk, seeds, points, *span, thin=thin, **sizes)
                 return points, over_chains(job.position, self.groups.width)(points.x), tally, rows
 
-            return Chunked(self._build(chunk, self._tuning, self._seeds, self._points, _SPAN), **sizes)
+            return Chunked(
+                self._build(chunk, self._tuning, self._seeds, self._points, _SPAN), **sizes
+            )
 
         return self._once(("sampler", thin), build)
 
-    def tuner(self, length: int, keep: bool) -> "Rounds":
+    def tuner(self, job: Job, length: int, keep: bool) -> "Rounds":
         groups = self.groups
 
-        def start(job: Job, tuning: PyTree, total: Any) -> PyTree:
-            return phases.start_tuner(job, tuning, total, groups.width)
+        def start(job: Job, tuning: PyTree, points: PyTree, plan: Any) -> Warmup:
+            return phases.start_warmup(job, tuning, points, plan[0], plan[1] > 0, length)
 
-        def explore(job: Job, shared: PyTree, seeds: PyTree, carry: PyTree, span: Any) -> PyTree:
-            return phases.explore(job, shared, seeds, carry, *span, length=length, keep=keep)
+        def tune(job: Job, seeds: PyTree, warmup: Warmup, until: Any) -> PyTree:
+            warmup, draws = phases.tune(job, seeds, warmup, until, length, keep)
+            return warmup, finish(job, warmup), draws
 
-        def pool(job: Job, shared: PyTree, parts: list[PyTree], span: Any) -> PyTree:
+        def explore(job: Job, seeds: PyTree, warmup: Warmup) -> PyTree:
+            return phases.explore(job, seeds, warmup, length=length, keep=keep)
+
+        def pool(job: Job, warmup: Warmup, parts: list[PyTree]) -> PyTree:
+            chains, seen = groups.join(parts, jnp)
+            warmup = phases.pool(job, warmup.replace(chains=chains), seen, length)
+            return warmup.replace(chains=groups.split(warmup.chains)), finish(job, warmup)
+
+        def finish(job: Job, warmup: Warmup) -> PyTree:
             assert job.tuner
-            shared, scratch = phases.pool(job, shared, *groups.join(parts, jnp), *span)
-            return shared, groups.split(scratch), job.tuner.finish(job.target, shared)
+            return job.tuner.finish(job.target, warmup.shared)
 
         def build() -> Rounds:
-            starting = self._build(start, self._tuning, jax.ShapeDtypeStruct((), np.int32))
-            shared, scratch = starting.output
-            exploring = self._build(explore, shared, self._seeds, (self._points, scratch), _SPAN)
-            parts = [(scratch, exploring.output[1])] * groups.number
-            return Rounds(starting, exploring, self._build(pool, shared, parts, _SPAN))
+            starting = self._build(start, self._tuning, self.begin.output[0], _SPAN)
+            warmup = starting.output
+            # Sharing out a round costs more than a small one takes.
+            work = groups.chains * length * (job.work + 200) * (4 if job.ragged else 1)
+            if groups.number == 1 or work < 2**21:
+                seeds = _stacked(template_of(self._seeds, skip_axes=1), groups.chains)
+                until = jax.ShapeDtypeStruct((), np.int32)
+                return Rounds(starting, together=self._build(tune, seeds, warmup, until))
+            chains = _stacked(template_of(warmup.chains, skip_axes=1), groups.width)
+            exploring = self._build(explore, self._seeds, warmup.replace(chains=chains))
+            parts = [exploring.output[:2]] * groups.number
+            return Rounds(
+                starting, apart=(exploring, self._build(pool, warmup.replace(chains=None), parts))
+            )
 
         return self._once(("tuner", length, keep), build)
 
@@ -156,8 +181,10 @@ class Chunked(NamedTuple):
 
 class Rounds(NamedTuple):
     start: Program
-    explore: Program
-    pool: Program
+    together: Program | None = None
+    """Runs many rounds of all the chains."""
+    apart: tuple[Program, Program] | None = None
+    """One explores a round with one group, and the other pools the groups."""
 
 
 _SPAN = jax.ShapeDtypeStruct((2,), np.int32)
@@ -203,7 +230,7 @@ def _custom_behaviour(job: Job) -> Hashable:
         if not tuner:
             return moved
         clock = word.astype(np.int32)
-        shared = tuner.start(target, tuning, clock)
+        shared = tuner.start(target, tuning, Plan(clock, clock > 0, clock > 0, 1, 1))
         noise, scratch = tuner.noise(target, stream, shared), tuner.scratch(target, shared)
         _, info, scratch, seen = tuner.explore(target, noise, point, shared, scratch)
         seen = take((seen, info.accepted), (None, None))

@@ -11,10 +11,18 @@ from jaxmcmc.core.arrays import PyTree, is_traced, take
 from jaxmcmc.core.inputs import as_data
 from jaxmcmc.core.kernel import Kernel
 from jaxmcmc.core.noise import CHECKING, SAMPLING, WARMING, Seed, chain_seeds, seed_of
+from jaxmcmc.core.shards import shardwise
 from jaxmcmc.core.struct import is_valid
 from jaxmcmc.drivers.job import Job, make_job
 from jaxmcmc.drivers.loop import advance, block_length, over_chains
-from jaxmcmc.drivers.phases import Schedule, begin_chains, make_schedule, map_chains, sampling, warm_up
+from jaxmcmc.drivers.phases import (
+    Schedule,
+    begin_chains,
+    make_schedule,
+    map_chains,
+    sampling,
+    warm_up,
+)
 from jaxmcmc.drivers.probes import probe
 from jaxmcmc.drivers.starts import Footing, read_init, require_footing
 from jaxmcmc.kernels.audit import audit, has_conditionals
@@ -52,10 +60,11 @@ def run(
     return _run(job, schedule, seed, points, footing, starts.tuning)
 
 
-_begin = jax.jit(begin_chains)
+_begin = jax.jit(shardwise(begin_chains))
 
 
 @functools.partial(jax.jit, static_argnums=1)
+@shardwise
 def _run(
     job: Job, schedule: Schedule, seed: Seed, points: PyTree, footing: Footing, tuning: PyTree
 ) -> Result:
@@ -77,7 +86,7 @@ def _run(
 
     def evaluate(probes: list[PyTree]) -> jax.Array:
         joined = jax.tree.map(lambda *x: jnp.concatenate(x), *probes)
-        return map_chains(job, target.lp, joined).reshape(len(probes), chains)
+        return map_chains(job, target.lp_inside, joined).reshape(len(probes), chains)
 
     rounding, improper = probe(positions, evaluate) if job.uses_density else (None, None)
     errors = {}

@@ -12,7 +12,7 @@ from jaxmcmc.core.noise import CHECKING, SAMPLING, WARMING, Seed, chain_seeds
 from jaxmcmc.drivers.crew import Crew
 from jaxmcmc.drivers.job import Job
 from jaxmcmc.drivers.loop import Tally, first_row
-from jaxmcmc.drivers.phases import Schedule, next_round
+from jaxmcmc.drivers.phases import Schedule, Warmup, round_steps
 from jaxmcmc.drivers.probes import probe
 from jaxmcmc.drivers.programs import programs_for
 from jaxmcmc.drivers.starts import Starts, require_footing
@@ -34,7 +34,9 @@ class Runner:
         self.programs, self.leaves = programs_for(job, schedule.chains)
         self.groups = self.programs.groups
         tunes = job.tuner and schedule.warmup
-        self.rounds = self.programs.tuner(schedule.round_length, keep_warmup) if tunes else None
+        self.rounds = (
+            self.programs.tuner(job, schedule.round_length, keep_warmup) if tunes else None
+        )
         self.auditor = self.programs.auditor(job)
         self.sampler = self.programs.sampler(schedule.thin)
         row = template_of(self.sampler.program.output[-1], skip_axes=2)
@@ -57,12 +59,19 @@ class Runner:
         uses_density = self.job.uses_density
         rounding, improper = probe(positions, self._evaluate) if uses_density else (None, None)
         flags = Flags(tally, np.True_, rounding, improper, self._audit(positions), schedule.steps)
-        state = State.of_chains(positions, groups.join(self.points), jax.device_get(self.tuning), np.ones(schedule.chains, bool))
+        state = State.of_chains(
+            positions,
+            groups.join(self.points),
+            jax.device_get(self.tuning),
+            np.ones(schedule.chains, bool),
+        )
         derived = self.job.keep is not None
         return Result(*self.rows, state, flags, self.warmup_draws, derived=derived)
 
     def _allocate(self, row: PyTree, rows: int) -> PyTree:
-        return jax.tree.map(lambda x: np.empty((self.schedule.chains, rows, *x.shape), x.dtype), row)
+        return jax.tree.map(
+            lambda x: np.empty((self.schedule.chains, rows, *x.shape), x.dtype), row
+        )
 
     def _seeds(self, purpose: np.uint32) -> list[Seed]:
         return self.groups.split(chain_seeds(self.seed, purpose, self.schedule.chains))
@@ -79,6 +88,7 @@ class Runner:
     def _begin(self, starts: Starts, data: PyTree) -> None:
         points, footing, untuned = self.programs.begin(self.leaves, starts.positions)
         self.points = self.groups.split(jax.tree.map(np.asarray, points))
+        self.first_points = points
         self.tuning = jax.device_put(starts.tuning) if starts.resumed else untuned
         require_footing(self.job, footing, starts.positions, data)
         if wrong := wrong_conditionals(self._audit(starts.positions)):
@@ -95,27 +105,51 @@ class Runner:
 
     def _tune(self) -> None:
         assert self.rounds
-        rounds, schedule, seeds = self.rounds, self.schedule, jax.device_put(self._seeds(WARMING))
-        shared, scratch = rounds.start(self.leaves, self.tuning, np.int32(schedule.warmup))
-        scratches, done = [scratch] * self.groups.number, 0
+        schedule, groups = self.schedule, self.groups
+        plan = np.int32([schedule.warmup, schedule.flexible])
+        warmup = self.rounds.start(self.leaves, self.tuning, self.first_points, plan)
+        seeds = chain_seeds(self.seed, WARMING, schedule.chains)
+        rounds = self._tune_together if self.rounds.together else self._tune_apart
+        steps, self.points = rounds(seeds, warmup)
+        self.crew.excuse(schedule.chains * (schedule.warmup - steps))
+        self.warmup_draws = take(self.warmup_draws, np.s_[:, : steps // schedule.thin])
 
-        def explore(group: int) -> PyTree:
-            carry, span = (self.points[group], scratches[group]), np.int32([done, steps])
-            carry, seen, draws = rounds.explore(self.leaves, shared, seeds[group], carry, span)
-            self.points[group], scratches[group] = jax.block_until_ready(carry)
-            if draws is not None:
-                kept = slice((-done - 1) % schedule.thin, steps, schedule.thin)
-                self._store(self.warmup_draws, draws, group, done // schedule.thin, kept)
-            self.crew.report(steps * self._chains_in(group))
-            return seen
+    def _tune_together(self, seeds: Seed, warmup: Warmup) -> tuple[int, list[PyTree]]:
+        assert self.rounds and self.rounds.together
+        done, total, length = 0, self.schedule.warmup, self.schedule.round_length
+        stride = (
+            1 if self.warmup_draws is not None else 2**26 // (self.schedule.chains * self.job.work)
+        )
+        while done < total:
+            until = np.int32(min(total, done + max(1, stride)))
+            warmup, self.tuning, draws = self.rounds.together(self.leaves, seeds, warmup, until)
+            before, done, total = done, int(warmup.done), int(warmup.total)
+            self._store_round(draws, slice(0, self.schedule.chains), before, done)
+        return done, self.groups.split(jax.tree.map(np.asarray, warmup.chains[0]))
 
-        while done < schedule.warmup:
-            steps = next_round(done, schedule.warmup, schedule.round_length)
-            seen = self.crew.map(explore)
-            done += steps
-            if steps == schedule.round_length:
-                parts, span = list(zip(scratches, seen)), np.int32([done, schedule.warmup])
-                shared, scratches, self.tuning = rounds.pool(self.leaves, shared, parts, span)
+    def _tune_apart(self, seeds: Seed, warmup: Warmup) -> tuple[int, list[PyTree]]:
+        assert self.rounds and self.rounds.apart
+        (explore, pool), seeds = self.rounds.apart, jax.device_put(self.groups.split(seeds))
+        warmup = warmup.replace(chains=self.groups.split(jax.tree.map(np.asarray, warmup.chains)))
+
+        def one_round(group: int) -> PyTree:
+            own = warmup.replace(chains=warmup.chains[group])
+            chains, seen, draws = explore(self.leaves, seeds[group], own)
+            jax.block_until_ready(seen)
+            stop = done + round_steps(done, total, self.schedule.round_length)
+            self._store_round(draws, self.groups.span(group), done, stop)
+            return chains, seen
+
+        while (done := int(warmup.done)) < (total := int(warmup.total)):
+            parts = self.crew.map(one_round)
+            warmup, self.tuning = pool(self.leaves, warmup.replace(chains=None), parts)
+        return done, [points for points, _ in warmup.chains]
+
+    def _store_round(self, draws: PyTree, chains: slice, start: int, stop: int) -> None:
+        thin = self.schedule.thin
+        kept = slice((-start - 1) % thin, stop - start, thin)
+        _store(self.warmup_draws, draws, chains, start // thin, kept)
+        self.crew.report((stop - start) * (chains.stop - chains.start))
 
     def _advance(self, purpose: np.uint32, steps: int, into: PyTree) -> tuple[PyTree, Tally]:
         """Step every chain with fixed tuning. Returns the last positions and the tally."""
@@ -123,15 +157,15 @@ class Runner:
         _, block, capacity = self.sampler
 
         def advance(group: int) -> PyTree:
-            start, tallies, finished = 0, [], None
+            start, tallies, finished, chains = 0, [], None, self.groups.span(group)
 
             def collect(rows: PyTree, start: int, stop: int) -> None:
                 base = first_row(start, block, thin)
                 if into is not None:
                     fresh = slice(start // thin - base, stop // thin - base)
                     rows = rows if purpose == SAMPLING else rows[0]
-                    self._store(into, rows, group, start // thin, fresh)
-                self.crew.report((stop - start) * self._chains_in(group))
+                    _store(into, rows, chains, start // thin, fresh)
+                self.crew.report((stop - start) * (chains.stop - chains.start))
 
             while start < steps and not self.crew.stopped:
                 stride = max(1, int(self.programs.steps_per_second * _CHUNK_SECONDS))
@@ -152,16 +186,15 @@ class Runner:
         return self.groups.join(self.crew.map(advance))
 
     def _chunk(self, seeds: Seed, points: PyTree, start: int, stop: int) -> PyTree:
-        return self.sampler.program(self.leaves, self.tuning, seeds, points, np.int32([start, stop]))
+        return self.sampler.program(
+            self.leaves, self.tuning, seeds, points, np.int32([start, stop])
+        )
 
-    def _chains_in(self, group: int) -> int:
-        return min(self.groups.width, self.schedule.chains - group * self.groups.width)
 
-    def _store(self, into: PyTree, rows: PyTree, group: int, first: int, which: slice) -> None:
-        chain, chains = group * self.groups.width, self._chains_in(group)
-        for whole, part in zip(jax.tree.leaves(into), jax.tree.leaves(rows), strict=True):
-            part = np.asarray(part)[:chains, which]
-            whole[chain : chain + chains, first : first + part.shape[1]] = part
+def _store(into: PyTree, rows: PyTree, chains: slice, first: int, which: slice) -> None:
+    for whole, part in zip(jax.tree.leaves(into), jax.tree.leaves(rows), strict=True):
+        part = np.asarray(part)[: chains.stop - chains.start, which]
+        whole[chains, first : first + part.shape[1]] = part
 
 
 def _add(counted: jax.Array, earlier: Any = 0) -> np.ndarray:

@@ -1,0 +1,1 @@
+"""Hamiltonian dynamics, shared by the gradient kernels and their warm-up."""

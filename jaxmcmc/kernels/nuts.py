@@ -1,0 +1,168 @@
+"""The No-U-Turn sampler: multinomial, with the U-turn checks across subtrees."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxmcmc.core.arrays import PyTree, matmul, select
+from jaxmcmc.core.inputs import count
+from jaxmcmc.core.kernel import Info
+from jaxmcmc.core.noise import Seed, Stream
+from jaxmcmc.core.struct import Struct, static
+from jaxmcmc.core.target import Point, Target
+from jaxmcmc.hamiltonian.dynamics import DIVERGENCE, Dynamics, Phase, Stride
+from jaxmcmc.kernels.hamiltonian import GradientKernel
+
+
+class NUTS(GradientKernel):
+    """Doubles each trajectory until it turns back on itself, at most `max_depth` times."""
+
+    max_depth: int = static(default=10, kw_only=True)
+
+    def __post_init__(self) -> None:
+        if count(self.max_depth, "max_depth") > 30:
+            raise ValueError(f"max_depth must be at most 30; got {self.max_depth}.")
+        super().__post_init__()
+
+    def move(self, target: Target, noise: Seed, point: Point, tuning: PyTree) -> tuple[Point, Info]:
+        tuning = self.resolve(target, tuning)
+        dynamics = Dynamics(target, tuning.metric)
+        start = dynamics.launch(point, Stream(noise, 0, target.dtype).normal((target.size,)))
+        tree = _grow(dynamics, noise, start, tuning.step_size, int(self.max_depth))
+        accepted = tree.acceptance / tree.steps.astype(target.dtype)
+        faults = {
+            "diverging": tree.diverging,
+            "nan": jnp.isnan(tree.last_lp) & ~tree.diverging,
+            "infinite": (tree.last_lp == jnp.inf) & ~tree.diverging,
+            "max_depth": ~tree.stopped,
+        }
+        stats = {
+            "acceptance_rate": accepted,
+            "diverging": tree.diverging,
+            "energy": tree.chosen.energy,
+            "n_steps": tree.steps,
+            "tree_depth": tree.depth,
+        }
+        return tree.chosen.point, Info(accepted, faults, stats)
+
+
+class Choice(Struct):
+    """One leaf, drawn from a subtree in proportion to exp(-energy)."""
+
+    point: Point
+    energy: jax.Array
+    log_weight: jax.Array
+
+
+class Tree(Struct):
+    near: Phase
+    """The end that grew last."""
+    far: Phase
+    forward: jax.Array
+    """Whether `near` is the later end."""
+    spans: jax.Array
+    """By depth, each subtree that awaits its twin: its first, last and summed momenta."""
+    chosen: Choice
+    depth: jax.Array
+    steps: jax.Array
+    acceptance: jax.Array
+    last_lp: jax.Array
+    diverging: jax.Array
+    stopped: jax.Array
+
+
+def _grow(dynamics: Dynamics, seed: Seed, start: Phase, size: jax.Array, max_depth: int) -> Tree:
+    dtype = size.dtype
+
+    def uniforms(tree: Tree, count: int) -> jax.Array:
+        # Leaves take the odd steps of the stream, and doublings the even ones after the momentum.
+        return Stream(seed, 2 * tree.steps + count, dtype).uniform((count,))
+
+    def double(tree: Tree) -> Tree:
+        toss, uniform = uniforms(tree, 2)
+        forward = toss < 0.5
+        near, far = select(forward == tree.forward, (tree.near, tree.far), (tree.far, tree.near))
+        spans = tree.spans.at[tree.depth, :2].set(jnp.stack([far.momentum, near.momentum]))
+        stride = Stride.leapfrog(jnp.where(forward, size, -size))
+        leaves = jnp.int32(1) << tree.depth
+
+        def add_leaf(state: tuple[Tree, Choice, jax.Array]) -> Any:
+            tree, choice, _ = state
+            leaf, work = dynamics.step(tree.near, stride)
+            error = leaf.energy - start.energy
+            inside = jnp.isfinite(leaf.point.logdensity)
+            # At a wall the density cannot say whether the dynamics blew up, but the forces can.
+            local = leaf.kinetic - tree.near.kinetic - work
+            diverging = ~(jnp.where(inside, error, jnp.abs(local)) < DIVERGENCE)
+            log_weight = jnp.where(inside & ~diverging, -error, -jnp.inf)
+            total = jnp.logaddexp(choice.log_weight, log_weight)
+            takes = uniforms(tree, 1)[0] < jnp.exp(log_weight - total)
+            choice = select(
+                takes, Choice(leaf.point, leaf.energy, total), choice.replace(log_weight=total)
+            )
+            spans, turned_at = _merge(tree.spans, tree.steps + 1, leaf.momentum)
+            broken = diverging | ~inside | (turned_at < tree.depth)
+            tree = tree.replace(
+                near=leaf,
+                spans=spans,
+                steps=tree.steps + 1,
+                acceptance=tree.acceptance + jnp.exp(jnp.minimum(log_weight, 0)),
+                last_lp=leaf.point.lp,
+                diverging=diverging,
+                stopped=broken | (turned_at == tree.depth),
+            )
+            return tree, choice, broken
+
+        def unfinished(state: tuple[Tree, Choice, jax.Array]) -> jax.Array:
+            return ~state[0].stopped & (state[0].steps < 2 * leaves - 1)
+
+        old = tree.chosen
+        tree = tree.replace(near=near, far=far, forward=forward, spans=spans)
+        first = (tree, old.replace(log_weight=jnp.asarray(-jnp.inf, dtype)), tree.stopped)
+        tree, new, broken = lax.while_loop(unfinished, add_leaf, first)
+        # Favouring the new half moves the chain farther, and is still exact.
+        takes = ~broken & (uniform < jnp.exp(new.log_weight - old.log_weight))
+        total = jnp.logaddexp(old.log_weight, new.log_weight)
+        return tree.replace(
+            chosen=select(takes, new, old).replace(log_weight=total), depth=tree.depth + 1
+        )
+
+    zero, none, no = jnp.zeros((), dtype), jnp.int32(0), jnp.asarray(False)
+    spans = jnp.zeros((max_depth + 1, 3, len(start.momentum)), dtype).at[0].set(start.momentum)
+    chosen = Choice(start.point, start.energy, zero)
+    tree = Tree(start, start, no, spans, chosen, none, none, zero, zero, no, no)
+    return lax.while_loop(lambda tree: ~tree.stopped & (tree.depth < max_depth), double, tree)
+
+
+def _merge(spans: jax.Array, number: jax.Array, momentum: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Join leaf `number` to the subtrees that it completes, one for each trailing 1 in its binary.
+
+    Also returns the depth of the first pair that makes a U-turn, or a depth past any if none does.
+    """
+
+    def join(state: PyTree) -> PyTree:
+        depth, first, total, _ = state
+        earlier_first, earlier_last, earlier_total = spans[depth]
+
+        def turns(a: jax.Array, b: jax.Array, summed: jax.Array) -> jax.Array:
+            return (matmul(a, summed) <= 0) | (matmul(b, summed) <= 0)
+
+        whole = earlier_total + total
+        turned = (
+            turns(earlier_first, momentum, whole)
+            | turns(earlier_first, first, earlier_total + first)
+            | turns(earlier_last, momentum, total + earlier_last)
+        )
+        return depth + 1, earlier_first, whole, turned
+
+    def completes(state: PyTree) -> jax.Array:
+        return ((number >> state[0]) & 1 == 1) & ~state[-1]
+
+    depth, first, total, turned = lax.while_loop(
+        completes, join, (jnp.int32(0), momentum, momentum, False)
+    )
+    return spans.at[depth].set(jnp.stack([first, momentum, total])), jnp.where(
+        turned, depth - 1, len(spans)
+    )
