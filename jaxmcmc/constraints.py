@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmcmc.core.arrays import as_array, matmul
+from jaxmcmc.core.arrays import as_array, matmul, namespace
 from jaxmcmc.core.noise import Shape
 from jaxmcmc.core.struct import Requirements, Struct
 
@@ -57,12 +57,16 @@ class Constraint(Struct):
     def contains(self, value: jax.Array) -> jax.Array:
         return jnp.all(jnp.isfinite(value))
 
+    def _unless_on_edge(self, value: jax.Array, log_jacobian: jax.Array) -> tuple[jax.Array, Any]:
+        """Give no mass to a value that rounded onto the boundary: it has no way back."""
+        return value, jnp.where(self.contains(value), log_jacobian, -jnp.inf)
+
 
 class Positive(Constraint):
     meaning = "positive"
 
     def constrain(self, x: jax.Array) -> tuple[jax.Array, Any]:
-        return jnp.exp(x), jnp.sum(x)
+        return self._unless_on_edge(jnp.exp(x), jnp.sum(x))
 
     def unconstrain(self, value: jax.Array) -> jax.Array:
         return jnp.log(value)
@@ -78,8 +82,12 @@ class HalfLine(Constraint):
     side: Any
     meaning = "strictly inside its interval"
 
+    def requirements(self) -> Requirements:
+        yield abs(self.bound) < np.inf, "low must be less than high"
+
     def constrain(self, x: jax.Array) -> tuple[jax.Array, Any]:
-        return (self.bound + self.side * jnp.exp(x)).astype(x.dtype), jnp.sum(x)
+        value = self.bound + self.side * jnp.exp(x)
+        return self._unless_on_edge(value.astype(x.dtype), jnp.sum(x))
 
     def unconstrain(self, value: jax.Array) -> jax.Array:
         return jnp.log(self.side * (value - self.bound)).astype(value.dtype)
@@ -104,7 +112,7 @@ class Interval(Constraint):
         gap = width * small / (1 + small)
         value = jnp.where(x > 0, self.high - gap, self.low + gap)
         log_slope = jnp.log(width) + jnp.where(x > 0, -x, x) - 2 * jnp.log1p(small)
-        return value.astype(x.dtype), jnp.sum(log_slope).astype(x.dtype)
+        return self._unless_on_edge(value.astype(x.dtype), jnp.sum(log_slope).astype(x.dtype))
 
     def unconstrain(self, value: jax.Array) -> jax.Array:
         return (jnp.log(value - self.low) - jnp.log(self.high - value)).astype(value.dtype)
@@ -128,7 +136,7 @@ class Simplex(Constraint):
         zero = jnp.zeros((*x.shape[:-1], 1), x.dtype)
         log_stick = jnp.concatenate([zero, jnp.cumsum(log_share - logit, axis=-1)], axis=-1)
         log_value = log_stick + jnp.concatenate([log_share, zero], axis=-1)
-        return jnp.exp(log_value), jnp.sum(log_value)
+        return self._unless_on_edge(jnp.exp(log_value), jnp.sum(log_value))
 
     def unconstrain(self, value: jax.Array) -> jax.Array:
         rest = jax.lax.cumsum(value[..., 1:], axis=value.ndim - 1, reverse=True)
@@ -148,7 +156,7 @@ class Ordered(Constraint):
 
     def constrain(self, x: jax.Array) -> tuple[jax.Array, Any]:
         gaps = jnp.concatenate([x[..., :1], jnp.exp(x[..., 1:])], axis=-1)
-        return jnp.cumsum(gaps, axis=-1), jnp.sum(x[..., 1:])
+        return self._unless_on_edge(jnp.cumsum(gaps, axis=-1), jnp.sum(x[..., 1:]))
 
     def unconstrain(self, value: jax.Array) -> jax.Array:
         return jnp.concatenate([value[..., :1], jnp.log(jnp.diff(value))], axis=-1)
@@ -162,7 +170,7 @@ class PositiveOrdered(Constraint):
     event_axes = 1
 
     def constrain(self, x: jax.Array) -> tuple[jax.Array, Any]:
-        return jnp.cumsum(jnp.exp(x), axis=-1), jnp.sum(x)
+        return self._unless_on_edge(jnp.cumsum(jnp.exp(x), axis=-1), jnp.sum(x))
 
     def unconstrain(self, value: jax.Array) -> jax.Array:
         return jnp.log(jnp.diff(value, prepend=0))
@@ -234,14 +242,14 @@ class Integer(Constraint):
 
     def requirements(self) -> Requirements:
         for bound in jax.tree.leaves(self):
-            yield bound % 1 == 0, "bounds must be whole numbers; omit one that is infinite"
+            yield namespace(bound).floor(bound) == bound, "bounds must be whole numbers"
         if self.low is not None and self.high is not None:
             yield self.low <= self.high, "low must not exceed high"
 
     def contains(self, value: jax.Array) -> jax.Array:
         above = True if self.low is None else value >= self.low
         below = True if self.high is None else value <= self.high
-        return jnp.all(above & below)
+        return jnp.all(jnp.logical_and(above, below))
 
 
 real = Constraint()
@@ -254,8 +262,9 @@ covariance = Covariance()
 
 
 def interval(low: Any, high: Any) -> Constraint:
-    """Strictly between two bounds, which may be arrays, and either of which may be infinite."""
-    low, high = as_array(low, float), as_array(high, float)
+    """Strictly between two bounds, which may be arrays. Either may be infinite or None."""
+    low = as_array(-np.inf if low is None else low, float)
+    high = as_array(np.inf if high is None else high, float)
     open_below = isinstance(low, np.ndarray) and np.all(low == -np.inf)
     open_above = isinstance(high, np.ndarray) and np.all(high == np.inf)
     if open_below and open_above:
@@ -267,8 +276,12 @@ def interval(low: Any, high: Any) -> Constraint:
 
 def integer(low: Any = None, high: Any = None) -> Constraint:
     """Whole numbers from `low` to `high`, both included. Either may be omitted."""
-    with np.errstate(invalid="ignore"):
-        return Integer(*(None if bound is None else as_array(bound) for bound in (low, high)))
+
+    def bound(given: Any, open_end: float) -> Any:
+        is_open = given is None or (isinstance(given, float) and given == open_end)
+        return None if is_open else as_array(given)
+
+    return Integer(bound(low, -np.inf), bound(high, np.inf))
 
 
 def _is_close(value: jax.Array, expected: float) -> jax.Array:

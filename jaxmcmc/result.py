@@ -69,11 +69,11 @@ class Result(Struct):
     @functools.cached_property
     def problems(self) -> tuple[Problem, ...]:
         """Reasons to distrust the draws, each with what to do. Empty if the run is healthy."""
-        draws, flags, valid = self._on_host((self.draws, self.flags, self.state.valid), "problems")
+        whole = self._on_host((self.draws, self.flags, self.state.valid), "problems")
         found = []
-        for run in np.ndindex(valid.shape[:-1]):  # more than one under vmap
+        for run in np.ndindex(self.state.batch_shape[:-1]):  # more than one under vmap
             prefix = f"Run {', '.join(map(str, run))}: " if run else ""
-            own = take((draws, flags, valid), run) if run else (draws, flags, valid)
+            own: tuple[PyTree, Flags, Any] = take(whole, run) if run else whole
             for problem in find_problems(*own, self.diagnose, self.derived):
                 found.append(Problem(problem.kind, prefix + problem))
         return tuple(found)

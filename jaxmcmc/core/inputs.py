@@ -31,7 +31,7 @@ def under_trace() -> bool:
 def count(value: Any, name: str, least: int = 1) -> int:
     if is_traced(value):
         raise TypeError(f"{name} sets an array's shape, so it must be a Python int, not a tracer.")
-    number = np.asarray(value)
+    number = np.asarray(float(value) if type(value) is int and value > 2**62 else value)
     if number.shape or number.dtype.kind not in "iuf" or not float(number).is_integer():
         raise TypeError(f"{name} must be a whole number; got {value!r}.")
     if number < least:
@@ -52,28 +52,41 @@ def require_memory(needed: int, advice: str) -> None:
 
 
 def as_data(data: PyTree, dtype: np.dtype | None = None) -> PyTree:
-    """Numbers, and lists of them, as arrays, with floats in `dtype`. Other leaves stay as they are."""
+    """Numbers and lists of them as arrays, and a data frame as a dict. Other leaves stay as is.
+
+    With a `dtype`, floats are cast to it and JAX's default int32 follows the precision, because
+    the mean, log or quotient of int32 values is float32 even in float64 mode.
+    """
 
     def convert(leaf: Any) -> Any:
         if isinstance(leaf, np.ma.MaskedArray) and np.ma.is_masked(leaf):
             raise ValueError("JAX ignores masks. Pass the values and the mask as separate data.")
+        if hasattr(leaf, "columns"):
+            return {name: convert(leaf[name]) for name in leaf.columns}
         if not isinstance(leaf, jax.Array):
-            is_table = hasattr(leaf, "columns")  # a data frame is indexed by name
-            if is_table or not (isinstance(leaf, numbers.Number | list) or hasattr(leaf, "__array__")):
+            if not (isinstance(leaf, numbers.Number | list) or hasattr(leaf, "__array__")):
                 return leaf
             array = np.asarray(leaf)
             if array.dtype.kind not in "biufc":
                 return leaf
             leaf = _narrow(array)
-        if dtype is not None and is_float(leaf.dtype) and leaf.dtype != dtype:
-            return as_array(leaf, dtype)
-        return leaf
+        if dtype is None:
+            return leaf
+        if leaf.dtype == np.int32 != default_int():
+            return as_array(leaf, default_int())
+        return as_array(leaf, dtype) if is_float(leaf.dtype) and leaf.dtype != dtype else leaf
 
-    return jax.tree.map(convert, data, is_leaf=_is_list_of_numbers)
+    return jax.tree.map(convert, data, is_leaf=lambda node: bool(list_shape(node)))
 
 
-def _is_list_of_numbers(node: Any) -> bool:
-    return isinstance(node, list) and bool(node) and all(isinstance(x, numbers.Number) for x in node)
+def list_shape(node: Any) -> tuple[int, ...] | None:
+    """The shape of a number or of a rectangular nest of lists of numbers; else None."""
+    if isinstance(node, numbers.Number):
+        return ()
+    if not isinstance(node, list) or len(shapes := set(map(list_shape, node))) != 1:
+        return None
+    inner = shapes.pop()
+    return None if inner is None else (len(node), *inner)
 
 
 def _narrow(array: np.ndarray) -> np.ndarray:
@@ -100,14 +113,14 @@ def stage_density(
     logdensity: Callable[..., Any], template: PyTree, data: PyTree, dtype: np.dtype
 ) -> Staged:
     def scalar(lp: Any) -> jax.Array:
-        if not isinstance(lp, jax.Array | np.ndarray | numbers.Real):
+        if not isinstance(lp, jax.Array | np.ndarray | float | int | np.generic):
             raise TypeError(f"logdensity must return one number, not {type(lp).__name__}.")
         if jnp.shape(lp) != ():
             raise ValueError(
-                f"logdensity must return one number (a scalar), but returned shape {jnp.shape(lp)}. "
-                "Add up its terms with jnp.sum."
+                "logdensity must return one number (a scalar), but returned shape "
+                f"{jnp.shape(lp)}. Add up its terms with jnp.sum."
             )
-        if jnp.iscomplexobj(lp) or jnp.result_type(lp) == bool:
+        if jnp.result_type(lp).kind in "bc":
             raise TypeError(f"logdensity must return a real number, not {jnp.result_type(lp)}.")
         return jnp.asarray(lp, dtype)
 

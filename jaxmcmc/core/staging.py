@@ -16,6 +16,7 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
 
 from jaxmcmc.core.arrays import PyTree, template_of
+from jaxmcmc.core.shards import retype, varying
 from jaxmcmc.core.struct import Struct, static
 
 _NOT_TRACEABLE = (
@@ -60,7 +61,13 @@ class Staged(Struct):
     def __call__(self, *arguments: PyTree) -> PyTree:
         given = zip(jax.tree.leaves(arguments), self.trace.inputs, strict=True)
         flat = [x if x.dtype == like.dtype else x.astype(like.dtype) for x, like in given]
-        results = jax.core.eval_jaxpr(self.trace.jaxpr, self.constants, *flat, *self.data)
+        inputs, wanted = [*self.constants, *flat, *self.data], self.trace.jaxpr.invars
+        hidden = any(varying(v.aval) - varying(jax.typeof(x)) for x, v in zip(inputs, wanted))
+        if hidden:  # by `shardwise`
+            inputs = [retype(x, varying(v.aval)) for x, v in zip(inputs, wanted)]
+        results = jax.core.eval_jaxpr(self.trace.jaxpr, (), *inputs)
+        if hidden:
+            results = retype(results, frozenset())
         return jax.tree.unflatten(jax.tree.structure(self.output), map(jnp.asarray, results))
 
     @property
@@ -82,6 +89,9 @@ def stage(
     """
     if not callable(function):
         raise TypeError(f"{name} must be a function; got {function!r}")
+    if isinstance(function, jax.stages.Wrapped) and not inspect.ismethod(function):
+        # jit would replay the globals that it saw in its first trace.
+        function = getattr(function, "__wrapped__", function)
     leaves, structure = jax.tree.flatten(data)
     arrays = {i: x for i, x in enumerate(leaves) if _is_numeric(x)}
 
@@ -97,13 +107,25 @@ def stage(
                 "jnp.where in place of `if` or a boolean mask. Numbers that set a shape or a "
                 f"loop's length belong in a closure, not in `data`.\n\n{error}"
             ) from error
-        except TypeError:
+        except (TypeError, AttributeError) as error:
             _check_signature(function, len(arguments), name, data is not None)
+            if "list" in str(error) or "tuple" in str(error):
+                error.add_note(
+                    f"If init holds a list or tuple, {name} receives one. For a vector, start "
+                    "from an array: jnp.array([0.0, 0.0])."
+                )
             raise
 
     closed, output = jax.make_jaxpr(call, return_shape=True)(templates, arrays)
+    if axes := frozenset().union(*map(varying, closed.out_avals)):
+        # Each shard has its own function, so its gradient must not be summed over the shards.
+        closed = jax.make_jaxpr(lambda a, d: call(retype(a, axes), d))(templates, arrays)
     constants = tuple(x if isinstance(x, jax.Array) else np.asarray(x) for x in closed.consts)
-    trace = Trace(closed.jaxpr, templates, template_of(output))
+    # As plain inputs, so that a cached trace holds on to no array or tracer.
+    jaxpr = closed.jaxpr.replace(
+        constvars=[], invars=[*closed.jaxpr.constvars, *closed.jaxpr.invars]
+    )
+    trace = Trace(jaxpr, templates, template_of(output))
     return Staged(constants, tuple(arrays.values()), trace)
 
 

@@ -116,6 +116,10 @@ class Target(Struct):
     def contains(self, value: PyTree) -> jax.Array:
         return functools.reduce(operator.and_, self.inside(value))
 
+    def lp_inside(self, value: PyTree) -> jax.Array:
+        """Like `lp`, but -inf for a value that breaks a constraint."""
+        return jnp.where(self.contains(value), self.lp(value), -jnp.inf)
+
     def lp(self, value: PyTree) -> jax.Array:
         """The user's log density at a natural value."""
         assert self.density is not None
@@ -182,7 +186,7 @@ class Target(Struct):
 
 def conform(value: PyTree, template: PyTree, source: str) -> PyTree:
     """`value` as arrays, once it is known to have the structure and shapes of `template`."""
-    structure = jax.tree.structure(template)
+    structure: Any = jax.tree.structure(template)
     try:
         leaves = [jnp.asarray(leaf) for leaf in structure.flatten_up_to(value)]
     except (TypeError, ValueError):
@@ -191,6 +195,17 @@ def conform(value: PyTree, template: PyTree, source: str) -> PyTree:
         expected, got = (jax.tree.map(np.shape, tree) for tree in (template, value))
         raise ValueError(f"{source} must give a value of shape {expected}, but gave {got}.")
     return jax.tree.unflatten(structure, leaves)
+
+
+def is_whole(value: PyTree, template: PyTree) -> Any:
+    """Whether `value` survives a cast to the discrete dtypes of `template`; None if it must."""
+    pairs = zip(jax.tree.leaves(value), jax.tree.leaves(template))
+    tests = [
+        jnp.all(x.astype(like.dtype).astype(x.dtype) == x)
+        for x, like in pairs
+        if not is_float(like.dtype) and not np.can_cast(x.dtype, like.dtype)
+    ]
+    return functools.reduce(operator.and_, tests) if tests else None
 
 
 def nudged(value: PyTree, ulps: Any) -> PyTree:

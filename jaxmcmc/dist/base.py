@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxmcmc.core.arrays import PyTree, as_array, default_float, default_int
 from jaxmcmc.core.noise import SAMPLING, Shape, Stream, seed_of
+from jaxmcmc.core.shards import shardwise
 from jaxmcmc.core.struct import Struct, is_valid
 
 
@@ -22,6 +23,11 @@ class Distribution(Struct):
             if parameter is not None and not isinstance(parameter, float | jax.core.Tracer):
                 vars(self)[name] = as_array(parameter, float)
         super().__post_init__()
+        try:
+            _ = self.shape
+        except ValueError:
+            shapes = " and ".join(str(np.shape(x)) for x in jax.tree.leaves(self))
+            raise ValueError(f"{type(self).__name__}: shapes {shapes} do not broadcast.") from None
 
     @property
     def shape(self) -> Shape:
@@ -61,7 +67,7 @@ def _draw_once(distribution: Distribution, seed: PyTree, shape: Shape) -> jax.Ar
     return jnp.where(is_valid(distribution), value, -1 if distribution.discrete else jnp.nan)
 
 
-_sample = jax.jit(_draw_once, static_argnums=2)
+_sample = jax.jit(shardwise(_draw_once), static_argnums=2)
 
 
 def is_positive(parameter: Any) -> Any:

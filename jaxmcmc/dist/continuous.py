@@ -76,7 +76,10 @@ class MultivariateNormal(Distribution):
             sd = np.sqrt(np.abs(np.diagonal(matrix, axis1=-2, axis2=-1)))
             yield is_positive(sd), "the matrix must be positive definite"
             scaled = matrix / sd[..., None] / sd[..., None, :]
-            yield np.abs(scaled - np.swapaxes(scaled, -1, -2)) < 1e-4, "the matrix must be symmetric"
+            yield (
+                np.abs(scaled - np.swapaxes(scaled, -1, -2)) < 1e-4,
+                "the matrix must be symmetric",
+            )
             yield np.linalg.eigvalsh(scaled) > 0, "the matrix must be positive definite"
 
     def noise(self, stream: Stream, shape: Shape) -> PyTree:
@@ -125,7 +128,10 @@ class StudentT(Distribution):
 
     def log_prob(self, x: Any) -> jax.Array:
         df, z = self.df, (x - self.loc) / self.scale
-        constant = gammaln((df + 1) / 2) - gammaln(df / 2) - jnp.log(df * math.pi) / 2
+        # For a large df the two log gammas cancel, so their difference comes from its series.
+        series = (-1 / 4 + (1 / 24 - 1 / (20 * df * df)) / (df * df)) / df
+        direct = gammaln((df + 1) / 2) - gammaln(df / 2) - jnp.log(df / 2) / 2
+        constant = jnp.where(df > 60, series, direct) - _LOG_ROOT_TWO_PI
         return constant - jnp.log(self.scale) - (df + 1) / 2 * jnp.log1p(z * z / df)
 
 
@@ -140,7 +146,10 @@ class Uniform(Distribution):
         return stream.uniform(shape)
 
     def draw(self, noise: PyTree) -> jax.Array:
-        return jnp.minimum(self.low + (self.high - self.low) * noise, self.high)
+        low, high = jnp.asarray(self.low, noise.dtype), jnp.asarray(self.high, noise.dtype)
+        # Rounding must not reach an end, which an interval constraint would refuse.
+        inner = jnp.nextafter(low, high), jnp.nextafter(high, low)
+        return jnp.clip(low + (high - low) * noise, *inner)
 
     def log_prob(self, x: Any) -> jax.Array:
         return _within((x >= self.low) & (x <= self.high), -jnp.log(self.high - self.low))

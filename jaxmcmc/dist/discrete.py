@@ -66,9 +66,12 @@ class Categorical(_Choice):
 
     def draw(self, noise: PyTree) -> jax.Array:
         logits = self._logits
-        running = jnp.cumsum(jnp.exp(logits - jnp.max(logits, axis=-1, keepdims=True)), axis=-1)
-        passed = running[..., :-1] < noise[..., None] * running[..., -1:]
-        return jnp.sum(passed, axis=-1, dtype=default_int())
+        weights = jnp.exp(logits - jnp.max(logits, axis=-1, keepdims=True))
+        # A parallel running sum can rise by rounding alone, at a category that has no weight.
+        running = jnp.where(weights > 0, jnp.cumsum(weights, axis=-1), 0)
+        reached = running >= noise[..., None] * jnp.max(running, axis=-1, keepdims=True)
+        index = jax.lax.broadcasted_iota(default_int(), reached.shape, reached.ndim - 1)
+        return jnp.min(jnp.where(reached, index, reached.shape[-1] - 1), axis=-1)
 
     def log_prob(self, x: Any) -> jax.Array:
         log_probs = jax.nn.log_softmax(self._logits)

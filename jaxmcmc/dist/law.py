@@ -58,11 +58,13 @@ def as_law(source: Any, template: PyTree, name: str) -> Law:
 
     With no template, the value has the distributions' own shapes.
     """
+    structure: Any
     parts, structure = jax.tree.flatten(source, is_leaf=_is_distribution)
     if not parts or not all(map(_is_distribution, parts)):
+        got = "an array" if isinstance(source, jax.Array) else type(source).__name__
         raise TypeError(
             f"{name} must be a distribution, such as mc.dist.Normal(0, 1), or another object "
-            f"with sample(key) and log_prob(x); got {type(source).__name__}."
+            f"with sample(key) and log_prob(x); got {got}."
         )
     try:
         likes = [None] * len(parts) if template is None else structure.flatten_up_to(template)

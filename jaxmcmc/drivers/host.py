@@ -16,7 +16,9 @@ from jaxmcmc.drivers.starts import read_init
 from jaxmcmc.problems import warn
 from jaxmcmc.result import Result
 
-_TRACED = "mc.sample runs on the host, so it cannot be traced. Inside jit, vmap or scan, use mc.run."
+_TRACED = (
+    "mc.sample runs on the host, so it cannot be traced. Inside jit, vmap or scan, use mc.run."
+)
 
 
 def sample(
@@ -63,7 +65,9 @@ def sample(
     with precision(dtype):
         seed, data = seed_of(key), as_data(data, default_float())
         starts = read_init(init, chains, seed)
-        job = make_job(logdensity, starts.template, kernel, data, constraints, keep, default_float())
+        job = make_job(
+            logdensity, starts.template, kernel, data, constraints, keep, default_float()
+        )
         if is_traced(job):
             raise TypeError(_TRACED)
         # Before any array with a chain axis is made: there may be absurdly many chains.

@@ -10,7 +10,12 @@ import numpy as np
 from jaxmcmc.core.arrays import PyTree, is_float, namespace
 from jaxmcmc.core.target import nudged
 
-_FAR, _FARTHER = 1e10, 1e3
+_FAR = 1e10
+
+
+def _leap(dtype: np.dtype) -> float:
+    """A factor that takes any proper density, however wide, into its tail."""
+    return float(np.finfo(dtype).max) ** 0.2
 
 
 def probe_points(positions: PyTree) -> list[PyTree]:
@@ -20,8 +25,8 @@ def probe_points(positions: PyTree) -> list[PyTree]:
     def farther(x: Any) -> Any:
         if not is_float(x.dtype):
             return x
-        limit = np.finfo(x.dtype).max / _FARTHER
-        return xp.where(abs(x) > _FAR, xp.clip(x, -limit, limit) * _FARTHER, x)
+        limit = np.finfo(x.dtype).max / (2 * _leap(x.dtype))
+        return xp.where(abs(x) > _FAR, xp.clip(x, -limit, limit) * _leap(x.dtype), x)
 
     return [positions, nudged(positions, 1), nudged(positions, 3), jax.tree.map(farther, positions)]
 
@@ -38,7 +43,7 @@ def probe(positions: PyTree, evaluate: Callable[[list[PyTree]], Any]) -> tuple[A
         rounding = xp.max(xp.where(xp.isfinite(change), change, 0), axis=0)
         rounding += np.finfo(lps.dtype).eps * abs(lps[0])
         # A proper density falls faster than 1/x far out.
-        flat = lps[-1] - lps[0] > -math.log(_FARTHER) - 1e-3
+        flat = lps[-1] - lps[0] > -math.log(_leap(lps.dtype)) - 1e-3
     escaped = xp.zeros(lps.shape[1], bool)
     for x in jax.tree.leaves(positions):
         escaped |= xp.any(abs(x.reshape(len(x), -1)) > _FAR, axis=1)

@@ -6,15 +6,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmcmc.core.arrays import PyTree, as_array, is_float, repeat, take, template_of
-from jaxmcmc.core.inputs import as_position, count, nan_in
+from jaxmcmc.core.arrays import PyTree, as_array, bytes_of, is_float, repeat, take, template_of
+from jaxmcmc.core.inputs import as_position, count, list_shape, nan_in, require_memory
 from jaxmcmc.core.noise import STARTING, Seed, chain_seeds, key_of
+from jaxmcmc.core.shards import shardwise
 from jaxmcmc.core.staging import Staged, stage
 from jaxmcmc.core.struct import Struct
 from jaxmcmc.core.target import Point
 from jaxmcmc.dist.law import key_template
 from jaxmcmc.drivers.job import Job
-from jaxmcmc.result import State
+from jaxmcmc.result import Result, State
 
 
 class per_chain(Struct):
@@ -50,6 +51,10 @@ class Starts(NamedTuple):
 
 def read_init(init: Any, chains: int | None, seed: Seed) -> Starts:
     wanted = 4 if chains is None else count(chains, "chains")
+    if isinstance(init, Result):
+        raise TypeError("To go on from an earlier run, pass result.state as init.")
+    if isinstance(init, State) and len(init.batch_shape) > 1:
+        raise ValueError("This state holds a batch of runs. Go on with mc.run under jax.vmap.")
     if isinstance(init, State) and not init.batch_shape:
         return Starts(repeat(as_position(init.position), wanted), init.tuning, True)
     if isinstance(init, State):
@@ -57,21 +62,35 @@ def read_init(init: Any, chains: int | None, seed: Seed) -> Starts:
         return Starts(positions, take(init.tuning, 0), True)
     if isinstance(init, per_chain):
         return Starts(_stacked(init.stacked, chains), None, False)
-    if isinstance(init, jax.tree_util.Partial) or (callable(init) and jax.tree.leaves(init) == [init]):
-        draw = stage(init, key_template(), name="init")
-        return Starts(as_position(_draw_starts(draw, chain_seeds(seed, STARTING, wanted))), None, False)
+    if _is_function(init):
+        draw = stage(init, key_template(), name="init", then=as_position)
+        require_memory(wanted * (bytes_of(draw.output) + 16), "Use fewer chains.")
+        positions = _draw_starts(draw, chain_seeds(seed, STARTING, wanted))
+        return Starts(as_position(positions), None, False)
     return Starts(repeat(as_position(init), wanted), None, False)
 
 
+def _is_function(init: Any) -> bool:
+    """A callable pytree, such as a neural network, is a position."""
+    is_leaf = jax.tree_util.all_leaves([init])
+    return isinstance(init, jax.tree_util.Partial) or (callable(init) and is_leaf)
+
+
 @jax.jit
+@shardwise
 def _draw_starts(draw: Staged, seeds: Seed) -> PyTree:
     return jax.vmap(draw)(key_of(seeds))
 
 
 def _stacked(positions: PyTree, chains: int | None) -> PyTree:
-    if isinstance(positions, list) and all(np.isscalar(x) for x in positions):
-        positions = np.asarray(positions)
-    positions = as_position(positions)
+    def is_column(node: Any) -> bool:
+        """Bare numbers have no chain axis, so a sequence of them can only be that axis."""
+        return type(node) in (list, tuple) and bool(list_shape(list(node)))
+
+    columns = jax.tree.map(
+        lambda x: np.asarray(x) if is_column(x) else x, positions, is_leaf=is_column
+    )
+    positions = as_position(columns)
     lengths = {x.shape[:1] for x in jax.tree.leaves(positions)}
     if len(lengths) != 1 or () in lengths:
         raise ValueError(
@@ -110,8 +129,10 @@ def begin(job: Job, position: PyTree) -> tuple[Point, Footing]:
     target = job.target
     lp = jnp.zeros((), target.dtype) if target.density is None else target.lp(position)
     point = job.kernel.locate(target, position, lp)
-    slope = jnp.zeros(()) if point.gradient is None else point.gradient
-    return point, Footing(jnp.stack(target.inside(position)), lp, jnp.all(jnp.isfinite(slope)))
+    slope = point.gradient if job.kernel.uses_gradient else jnp.zeros(())
+    inside = jnp.stack(target.inside(position))
+    lp = jnp.where(inside.all(), lp, -jnp.inf)
+    return point, Footing(inside, lp, jnp.all(jnp.isfinite(slope)))
 
 
 def require_footing(job: Job, footing: Footing, positions: PyTree, data: PyTree) -> None:
@@ -122,14 +143,15 @@ def require_footing(job: Job, footing: Footing, positions: PyTree, data: PyTree)
         return
     first = take(footing, bad[0])
     position = jax.tree.map(lambda x: np.asarray(x)[bad[0]], positions)
+    lp = "NaN" if np.isnan(first.lp) else f"{first.lp:+}"
     if not first.inside.all():
         leaf, constraint = job.target.moving_leaves[np.argmin(first.inside)]
         cause = f"{leaf.name!r} must be {constraint.meaning}."
     elif not np.isfinite(first.lp) and (name := nan_in(data)):
-        cause = f"the log density is {first.lp:+} there, and {name} holds a NaN. Drop or fill it."
+        cause = f"the log density is {lp} there, and {name} holds a NaN. Drop or fill it."
     elif not np.isfinite(first.lp):
         cause = (
-            f"the log density is {first.lp:+} there. Start where it is finite, declare the "
+            f"the log density is {lp} there. Start where it is finite, declare the "
             "parameters' constraints, and look for NaNs in the data."
         )
     else:
@@ -140,4 +162,4 @@ def require_footing(job: Job, footing: Footing, positions: PyTree, data: PyTree)
     with np.printoptions(threshold=8, precision=6):
         shown = str(jax.tree.map(lambda x: x if x.ndim else x.item(), position))[:200]
     others = f" Nor can {bad.size - 1} more." if bad.size > 1 else ""
-    raise ValueError(f"Cannot start chain {bad[0]} at {shown}: {cause.replace('+nan', 'NaN')}{others}")
+    raise ValueError(f"Cannot start chain {bad[0]} at {shown}: {cause}{others}")

@@ -11,6 +11,8 @@ from jaxmcmc.core.arrays import PyTree, is_traced, take, template_of
 from jaxmcmc.core.inputs import as_data, as_position
 from jaxmcmc.core.kernel import Info, Kernel
 from jaxmcmc.core.noise import SAMPLING, WARMING, Seed, Stream, chain_seeds, seed_of
+from jaxmcmc.core.shards import shardwise
+from jaxmcmc.core.struct import is_valid
 from jaxmcmc.drivers.job import Job, make_job
 from jaxmcmc.drivers.phases import Schedule, make_schedule, warm_up
 from jaxmcmc.drivers.starts import Footing, begin, require_footing
@@ -21,7 +23,11 @@ class Sampler:
     """A kernel bound to a density. Every method is pure and follows the caller's JAX precision."""
 
     def __init__(
-        self, kernel: Kernel, logdensity: Callable[..., Any] | None, data: PyTree, constraints: PyTree
+        self,
+        kernel: Kernel,
+        logdensity: Callable[..., Any] | None,
+        data: PyTree,
+        constraints: PyTree,
     ) -> None:
         self.kernel, self.logdensity = kernel, logdensity
         self.data, self.constraints = as_data(data), constraints
@@ -34,16 +40,16 @@ class Sampler:
 
     def refresh(self, state: State) -> State:
         """`state` with its cached values recomputed: after new data, or an edited position."""
-        return self._locate(state.position, state.tuning)
+        return self._locate(_one_chain(state).position, state.tuning)
 
     def warmup(self, key: jax.Array, state: State, steps: int | None = None) -> State:
         """Tune on this one chain, for `steps` or the kernel's default number of steps."""
-        job = self._job_for(state)
+        job = self._job(_one_chain(state).position)
         return _warm_up(job, make_schedule(job, 1, 1, 1, steps, False), seed_of(key), state)
 
     def step(self, key: jax.Array, state: State) -> tuple[State, Info]:
         """One transition, with the tuning held fixed."""
-        return _step(self._job_for(state), seed_of(key), state)
+        return _step(self._job(_one_chain(state).position), seed_of(key), state)
 
     def _locate(self, position: PyTree, tuning: PyTree) -> State:
         position = as_position(position)
@@ -53,13 +59,6 @@ class Sampler:
         if not is_traced(footing):
             require_footing(job, take(footing, None), take(position, None), self.data)
         return state
-
-    def _job_for(self, state: State) -> Job:
-        if not isinstance(state, State):
-            raise TypeError(f"Expected the state from sampler.init; got {type(state).__name__}.")
-        if state.batch_shape:
-            raise ValueError("This state holds several chains. Map over them with jax.vmap.")
-        return self._job(state.position)
 
     def _job(self, position: PyTree) -> Job:
         template = template_of(position)
@@ -72,14 +71,27 @@ class Sampler:
         return job
 
 
+def _one_chain(state: Any) -> State:
+    if not isinstance(state, State):
+        raise TypeError(
+            f"Expected the state from sampler.init; got {type(state).__name__}. Note that "
+            "sampler.step returns a pair, (state, info)."
+        )
+    if state.batch_shape:
+        raise ValueError("This state holds several chains. Map over them with jax.vmap.")
+    return state
+
+
 @jax.jit
+@shardwise
 def _begin(job: Job, position: PyTree, tuning: PyTree) -> tuple[State, Footing]:
     point, footing = begin(job, position)
     tuning = job.kernel.init(job.target) if tuning is None else tuning
-    return State(position, point, tuning, footing.sound), footing
+    return State(position, point, tuning, footing.sound & is_valid(job)), footing
 
 
 @functools.partial(jax.jit, static_argnums=1)
+@shardwise
 def _warm_up(job: Job, schedule: Schedule, seed: Seed, state: State) -> State:
     seeds = chain_seeds(seed, WARMING, 1)
     points, tuning = warm_up(job, schedule, seeds, take(state.point, None), state.tuning)
@@ -88,6 +100,7 @@ def _warm_up(job: Job, schedule: Schedule, seed: Seed, state: State) -> State:
 
 
 @jax.jit
+@shardwise
 def _step(job: Job, seed: Seed, state: State) -> tuple[State, Info]:
     noise = job.kernel.noise(job.target, Stream(seed, SAMPLING, job.target.dtype), state.tuning)
     point, info = job.kernel.move(job.target, noise, state.point, state.tuning)

@@ -9,8 +9,8 @@ from jaxmcmc.core.kernel import Info, Kernel, NaturalKernel, cast, integer_leave
 from jaxmcmc.core.noise import Stream
 from jaxmcmc.core.staging import stage
 from jaxmcmc.core.struct import is_valid
-from jaxmcmc.core.target import Point, Target, conform
-from jaxmcmc.dist.law import as_law, key_template
+from jaxmcmc.core.target import Point, Target, conform, is_whole
+from jaxmcmc.dist.law import Law, as_law, key_template
 
 
 class Exact(NaturalKernel):
@@ -26,6 +26,8 @@ class Exact(NaturalKernel):
 
     def _take(self, target: Target, point: Point, value: PyTree, valid: Any) -> tuple[Point, Info]:
         """An invalid draw is counted and dropped, so that one fault does not spread."""
+        if (whole := is_whole(value, target.template)) is not None:
+            valid = valid & whole
         value = cast(value, target)
         valid = valid & target.contains(value)
         return Point(select(valid, value, point.x)), Info(None, {"invalid": ~valid}, {})
@@ -36,15 +38,16 @@ class Conditional(Exact):
 
     def prepare(self, target: Target, data: PyTree) -> Kernel:
         name = f"the Conditional for {target.label}"
-        return Conditional(
-            stage(
-                self.fn,
-                target.position_template,
-                name=name,
-                data=data,
-                then=lambda result: as_law(result, target.template, f"What {name} returns"),
-            )
-        )
+
+        def law(result: Any) -> Law:
+            if isinstance(result, jax.Array):
+                raise TypeError(
+                    f"What {name} returns must be a distribution, such as mc.dist.Normal(0, 1), "
+                    "not an array. To return the drawn value itself, use Draw."
+                )
+            return as_law(result, target.template, f"What {name} returns")
+
+        return Conditional(stage(self.fn, target.position_template, name=name, data=data, then=law))
 
     def integers(self, target: Target) -> set[int]:
         return integer_leaves(target, self.fn.output.template)
@@ -64,16 +67,16 @@ class Draw(Exact):
 
     def prepare(self, target: Target, data: PyTree) -> Kernel:
         name = f"the Draw for {target.label}"
-        return Draw(
-            stage(
-                self.fn,
-                key_template(),
-                target.position_template,
-                name=name,
-                data=data,
-                then=lambda value: conform(value, target.template, name),
-            )
-        )
+
+        def value(result: Any) -> PyTree:
+            if hasattr(result, "log_prob"):
+                raise TypeError(
+                    f"In place of a value, {name} gave a distribution. Use Conditional."
+                )
+            return conform(result, target.template, name)
+
+        arguments = key_template(), target.position_template
+        return Draw(stage(self.fn, *arguments, name=name, data=data, then=value))
 
     def integers(self, target: Target) -> set[int]:
         return integer_leaves(target, self.fn.output)

@@ -5,11 +5,10 @@ import operator
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 
 from jaxmcmc.core.arrays import PyTree, select
-from jaxmcmc.core.kernel import Info, Kernel, NaturalKernel, Tuner, Window, require_kernel
+from jaxmcmc.core.kernel import Info, Kernel, NaturalKernel, Plan, Tuner, Window, require_kernel
 from jaxmcmc.core.noise import Stream
 from jaxmcmc.core.struct import static
 from jaxmcmc.core.target import Part, Point, Target
@@ -61,7 +60,8 @@ class Gibbs(NaturalKernel):
         if idle := set(target.moving.indices).difference(*(part.indices for part in parts)):
             names = ", ".join(repr(target.leaves[index].name) for index in sorted(idle))
             raise ValueError(
-                f"No Gibbs block moves {names}. Add a block for it, or pass it as data if it is fixed."
+                f"No Gibbs block moves {names}. Add a block for it, or pass it as data if it "
+                "is fixed."
             )
         found = self.replace(parts=parts)
         return found.replace(kernels=tuple(k.prepare(t, data) for k, t in found.blocks(target)))
@@ -99,7 +99,10 @@ class Gibbs(NaturalKernel):
         return self.sweep(target, point, update)
 
     def sweep(
-        self, target: Target, point: Point, update: Callable[[int, Target, Point], tuple[Point, Info]]
+        self,
+        target: Target,
+        point: Point,
+        update: Callable[[int, Target, Point], tuple[Point, Info]],
     ) -> tuple[Point, Info]:
         leaves, lp, infos = target.spread(point.x), point.lp, []
         for index, (kernel, block) in enumerate(self.blocks(target)):
@@ -121,7 +124,7 @@ class Gibbs(NaturalKernel):
             blocks |= inner or {label: info}
         rates = [i.accepted.astype(target.dtype) for i in blocks.values() if i.accepted is not None]
         faults: dict[str, Any] = {}
-        stats = {}
+        stats: dict[str, Any] = {}
         for label, info in blocks.items():
             faults |= {name: faults.get(name, False) | hit for name, hit in info.faults.items()}
             stats |= {f"{label}.{name}": value for name, value in info.stats.items()}
@@ -143,8 +146,8 @@ class GibbsTuner(Tuner):
     def round_length(self, target: Target) -> int:
         return min(tuner.round_length(block) for tuner, block in self._tuners(target))
 
-    def start(self, target: Target, tuning: PyTree, total: jax.Array) -> PyTree:
-        return [t.start(b, own, total) for (t, b), own in zip(self._tuners(target), tuning)]
+    def start(self, target: Target, tuning: PyTree, plan: Plan) -> PyTree:
+        return [t.start(b, own, plan) for (t, b), own in zip(self._tuners(target), tuning)]
 
     def scratch(self, target: Target, shared: PyTree) -> PyTree:
         return [t.scratch(b, own) for (t, b), own in zip(self._tuners(target), shared)]
@@ -159,7 +162,9 @@ class GibbsTuner(Tuner):
 
         def update(i: int, block: Target, before: Point) -> tuple[Point, Info]:
             tuner = tuners[i][0]
-            after, info, scratch[i], saw = tuner.explore(block, noise[i], before, shared[i], scratch[i])
+            after, info, scratch[i], saw = tuner.explore(
+                block, noise[i], before, shared[i], scratch[i]
+            )
             seen.append((saw, info.accepted) if tuner.kernel.tuner(block) else None)
             return after, info
 
@@ -171,7 +176,8 @@ class GibbsTuner(Tuner):
         shared, scratch = list(shared), list(scratch)
         for i, (tuner, block) in enumerate(self._tuners(target)):
             if window.seen[i] is not None:
-                own = Window(*window.seen[i], window.done, window.total)
+                seen, accepted = window.seen[i]
+                own = window.replace(seen=seen, accepted=accepted)
                 shared[i], scratch[i] = tuner.pool(block, shared[i], scratch[i], own)
         return shared, scratch
 

@@ -1,7 +1,10 @@
 """Metropolis-Hastings with the user's own proposals, on the natural scale."""
 
+import functools
+import operator
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 
 from jaxmcmc.core.arrays import PyTree
@@ -9,7 +12,7 @@ from jaxmcmc.core.kernel import Info, Kernel, NaturalKernel, accept, cast, integ
 from jaxmcmc.core.noise import Stream
 from jaxmcmc.core.staging import stage
 from jaxmcmc.core.struct import static
-from jaxmcmc.core.target import Point, Target, conform
+from jaxmcmc.core.target import Point, Target, conform, is_whole
 from jaxmcmc.dist.law import as_law, key_template
 
 
@@ -42,7 +45,9 @@ class MetropolisHastings(NaturalKernel):
         )
         if self.symmetric:
             return self.replace(propose=propose)
-        density = stage(self.log_proposal, value, value, name="log_proposal", data=data, then=jnp.sum)
+        density = stage(
+            self.log_proposal, value, value, name="log_proposal", data=data, then=_total
+        )
         return self.replace(propose=propose, log_proposal=density)
 
     def integers(self, target: Target) -> set[int]:
@@ -55,11 +60,12 @@ class MetropolisHastings(NaturalKernel):
         self, target: Target, noise: PyTree, point: Point, tuning: PyTree
     ) -> tuple[Point, Info]:
         key, log_uniform = noise
-        proposal = _propose(target, self.propose(key, point.x))
+        drawn = self.propose(key, point.x)
+        proposal = _evaluate(target, drawn)
         if self.symmetric:
-            return accept(log_uniform, point, proposal)
+            return _choose(target, drawn, log_uniform, point, proposal)
         back, forth = self.log_proposal(point.x, proposal.x), self.log_proposal(proposal.x, point.x)
-        return accept(log_uniform, point, proposal, back - forth)
+        return _choose(target, drawn, log_uniform, point, proposal, back - forth)
 
 
 class Independence(NaturalKernel):
@@ -77,19 +83,39 @@ class Independence(NaturalKernel):
         return integer_leaves(target, self.proposal.template)
 
     def noise(self, target: Target, stream: Stream, tuning: PyTree) -> PyTree:
-        value = cast(self.proposal.draw(self.proposal.noise(stream)), target)
+        drawn = self.proposal.draw(self.proposal.noise(stream))
         # Unless other blocks can change the density, it too is evaluated in bulk.
-        known = _propose(target, value) if target.context is None else None
-        return value, known, self.proposal.log_prob(value), stream.log_uniform()
+        known = _evaluate(target, drawn) if target.context is None else None
+        return drawn, known, self.proposal.log_prob(cast(drawn, target)), stream.log_uniform()
 
     def move(
         self, target: Target, noise: PyTree, point: Point, tuning: PyTree
     ) -> tuple[Point, Info]:
-        value, known, forth, log_uniform = noise
-        proposal = known or _propose(target, value)
-        return accept(log_uniform, point, proposal, self.proposal.log_prob(point.x) - forth)
+        drawn, known, forth, log_uniform = noise
+        proposal, back = known or _evaluate(target, drawn), self.proposal.log_prob(point.x)
+        return _choose(target, drawn, log_uniform, point, proposal, back - forth)
 
 
-def _propose(target: Target, value: PyTree) -> Point:
-    value = cast(value, target)
-    return Point(value, jnp.where(target.contains(value), target.lp(value), -jnp.inf))
+def _total(log_probs: Any) -> jax.Array:
+    if not jax.tree.leaves(log_probs):
+        raise TypeError(f"log_proposal must return a log density; got {log_probs!r}.")
+    return functools.reduce(operator.add, map(jnp.sum, jax.tree.leaves(log_probs)))
+
+
+def _evaluate(target: Target, drawn: PyTree) -> Point:
+    value = cast(drawn, target)
+    # A NaN proposal is outside every constraint, but it must be counted, not just refused.
+    leaves = jax.tree.leaves(value)
+    nan = functools.reduce(operator.or_, (jnp.any(jnp.isnan(leaf)) for leaf in leaves))
+    return Point(value, jnp.where(nan, jnp.nan, target.lp_inside(value)))
+
+
+def _choose(target: Target, drawn: PyTree, log_uniform: Any, *choice: Any) -> tuple[Point, Info]:
+    """`accept`, except that a fraction proposed for an integer leaf is refused and counted.
+
+    Truncating it would change the proposal's law behind the user's back.
+    """
+    if (whole := is_whole(drawn, target.template)) is None:
+        return accept(log_uniform, *choice)
+    point, info = accept(jnp.where(whole, log_uniform, jnp.inf), *choice)
+    return point, info.replace(faults=info.faults | {"invalid": ~whole})

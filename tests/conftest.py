@@ -1,0 +1,49 @@
+import contextlib
+
+import jax
+import numpy as np
+import pytest
+
+import jaxmcmc as mc
+
+_compilations = []
+
+
+def _record(event, duration, **details):
+    if event == "/jax/core/compile/backend_compile_duration":
+        _compilations.append(details)
+
+
+jax.monitoring.register_event_duration_secs_listener(_record)
+
+
+@pytest.fixture
+def compiling():
+    """`with compiling() as done:` lists what XLA compiled inside the block."""
+
+    @contextlib.contextmanager
+    def watch():
+        before, done = len(_compilations), []
+        yield done
+        done.extend(_compilations[before:])
+
+    return watch
+
+
+@pytest.fixture
+def x64():
+    with jax.enable_x64(True):
+        yield
+
+
+@pytest.fixture
+def expect():
+    """Assert that the mean of a (chain, draw, ...) array is within 4 standard errors of a value."""
+
+    def check(values, mean):
+        values = np.asarray(values, float)
+        error, standard = values.mean(axis=(0, 1)) - mean, mc.diagnostics.mcse(values)
+        assert np.all(standard < 0.1 * values.std(axis=(0, 1))), "too few draws to tell"
+        assert np.all(np.abs(error) < 4 * standard), f"off by {error}, standard error {standard}"
+
+    return check
