@@ -20,6 +20,7 @@ _FAULTS = {
     "invalid": "gave an invalid draw, and the old value was kept, so the draws are wrong. Look "
     "for a NaN, a parameter out of range, or a draw outside the declared constraint.",
 }
+_SEVERAL_MODES = " If the chains sit in separate modes, use mc.Tempering()."
 _MORE_PRECISION = (
     "Use float64 (the default in mc.sample; jax_enable_x64 for mc.run), and centre or rescale "
     "the parameters and data."
@@ -202,7 +203,8 @@ def _mixing(draws: PyTree, flags: Flags) -> Iterator[Problem]:
         yield Problem(
             "rhat",
             f"Poor mixing: R-hat is {rhat[worst]:.3f} for {label(worst)}{_more(high)}, and should "
-            f"be under {limit:.3g}. The chains, or their halves, disagree. {advice}",
+            f"be under {limit:.3g}. The chains, or their halves, disagree. {advice}"
+            + _SEVERAL_MODES * bool(rhat[worst] > 1.1 and chains > 1),
         )
         advice = ""
     if np.any(low := ess < enough):

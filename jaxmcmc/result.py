@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from jaxmcmc.core.arrays import PyTree, is_traced, namespace, repeat, take
+from jaxmcmc.core.kernel import Reporting
 from jaxmcmc.core.struct import Struct, static
 from jaxmcmc.core.target import Point
 from jaxmcmc.names import named_leaves
@@ -76,7 +77,17 @@ class Result(Struct):
             own: tuple[PyTree, Flags, Any] = take(whole, run) if run else whole
             for problem in find_problems(*own, self.diagnose, self.derived):
                 found.append(Problem(problem.kind, prefix + problem))
+            if isinstance(self.state.point, Reporting):
+                point = take(self._on_host(self.state.point, "problems"), run)
+                found += [Problem(kind, prefix + message) for kind, message in point.problems()]
         return tuple(found)
+
+    def __getattr__(self, name: str) -> Any:
+        """The kernel's own figures, such as `log_evidence` after `Tempering`."""
+        point = getattr(vars(self).get("state"), "point", None)
+        if isinstance(point, Reporting) and name in point.figures:
+            return getattr(point, name)
+        return object.__getattribute__(self, name)
 
     def summary(self) -> Summary:
         """A table of means, quantiles and diagnostics."""

@@ -1,6 +1,6 @@
 """The kernel protocol, and the one accept step."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, ClassVar
 
 import jax
@@ -26,6 +26,17 @@ class Info(Struct):
     """Small values that are stored beside each kept draw."""
     blocks: dict[str, "Info"] | None = None
     """For a Gibbs sweep, the same for each block."""
+
+
+class Reporting(Point):
+    """A point that keeps its own record of the sampling, which a `Result` then shows."""
+
+    figures: ClassVar[tuple[str, ...]] = ()
+    """Attributes that a `Result` offers as its own. They see arrays with a chain axis."""
+
+    def problems(self) -> Iterator[tuple[str, str]]:
+        """The kind and message of each, for the chains of one run on the host."""
+        return iter(())
 
 
 class Plan(Struct):
