@@ -8,12 +8,15 @@ from jaxmcmc.drivers.pure import run
 from jaxmcmc.drivers.starts import per_chain
 from jaxmcmc.importance.rejection import rejection
 from jaxmcmc.importance.sir import sir
+from jaxmcmc.importance.smc import smc
 from jaxmcmc.kernels.auto import Auto
+from jaxmcmc.kernels.ensemble import Ensemble
 from jaxmcmc.kernels.exact import Conditional, Draw
 from jaxmcmc.kernels.gibbs import Gibbs
 from jaxmcmc.kernels.hamiltonian import HMC, MALA
 from jaxmcmc.kernels.hastings import Independence, MetropolisHastings
 from jaxmcmc.kernels.nuts import NUTS
+from jaxmcmc.kernels.tempering import Tempering
 from jaxmcmc.kernels.walk import RandomWalk
 from jaxmcmc.problems import SamplingWarning
 from jaxmcmc.result import Result, State
@@ -25,6 +28,7 @@ __all__ = [
     "Auto",
     "Conditional",
     "Draw",
+    "Ensemble",
     "Gibbs",
     "Independence",
     "Info",
@@ -34,6 +38,7 @@ __all__ = [
     "Result",
     "SamplingWarning",
     "State",
+    "Tempering",
     "accept",
     "constraints",
     "diagnostics",
@@ -44,6 +49,7 @@ __all__ = [
     "run",
     "sample",
     "sir",
+    "smc",
     "static",
     "targets",
     "testing",

@@ -1,0 +1,163 @@
+"""Tuning parallel tempering: the reference, the modes, the rungs' spacing and each rung's kernel."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxmcmc.adaptation.moments import Moments
+from jaxmcmc.constraints import Constraint
+from jaxmcmc.core.arrays import PyTree, select, take
+from jaxmcmc.core.kernel import WARMUP, Info, Plan, Tuner, Window
+from jaxmcmc.core.noise import CHECKING, Seed, Stream
+from jaxmcmc.core.struct import Struct
+from jaxmcmc.core.target import Point, Target
+from jaxmcmc.modes.atlas import MOST_MODES, Atlas
+from jaxmcmc.modes.search import search
+
+_SEARCHING, _SPACING = 0.5, 0.8
+"""The shares of warm-up after which the modes and the reference are fixed, and the rungs too."""
+_SCOUTS = 300
+
+
+class Ladder(Struct):
+    """What warm-up learns for `Tempering`."""
+
+    betas: jax.Array
+    """Ascending to 1. The reference, at 0, is not a rung: it is drawn from afresh."""
+    tunings: PyTree
+    """The kernel's, for each rung. During warm-up, what its tuner shares."""
+    bulk: Moments | None
+    """Of the target's draws, on the unconstrained scale. The default reference is built on it."""
+    atlas: Atlas | None
+
+
+def reach(target: Target, bulk: Moments) -> jax.Array:
+    """The default reference's scale: 20 units (3 on a log or logit scale), within 5 to 100 sd."""
+    leaves = zip(target.constraints, target.free_shapes)
+    units = [np.full(shape, 20 if type(c) is Constraint else 3).ravel() for c, shape in leaves]
+    sd = jnp.sqrt(bulk.covariance)
+    return jnp.clip(np.concatenate(units).astype(target.dtype), 5 * sd, 100 * sd)
+
+
+class LadderTuner(Tuner):
+    kernel: Any
+
+    def _inner(self, target: Target) -> Tuner:
+        return self.kernel.kernel.tuner(target) or Tuner(self.kernel.kernel)
+
+    def _each_rung(self, target: Target, ladder: Ladder, function: Any, *stacked: PyTree) -> PyTree:
+        def one(arguments: PyTree) -> PyTree:
+            return function(self.kernel.rung(target, ladder, arguments[0]), *arguments[1:])
+
+        return lax.map(one, (ladder.betas, ladder.tunings, *stacked))
+
+    def steps(self, target: Target, chains: int) -> int:
+        return max(WARMUP, self._inner(target).steps(target, chains))
+
+    def round_length(self, target: Target) -> int:
+        return min(self._inner(target).round_length(target), 25)
+
+    def start(self, target: Target, tuning: Ladder, plan: Plan) -> Ladder:
+        inner = self._inner(target)
+        shared = self._each_rung(target, tuning, lambda rung, own: inner.start(rung, own, plan))
+        return tuning.replace(tunings=shared)
+
+    def scratch(self, target: Target, shared: Ladder) -> PyTree:
+        return self._each_rung(target, shared, self._inner(target).scratch)
+
+    def noise(self, target: Target, stream: Stream, shared: Ladder) -> Seed:
+        return stream.seed()
+
+    def explore(
+        self, target: Target, noise: Seed, point: Any, shared: Ladder, scratch: PyTree
+    ) -> tuple[Point, Info, PyTree, PyTree]:
+        inner = self._inner(target)
+
+        def update(rung: Target, stream: Stream, before: Point, own: PyTree) -> PyTree:
+            after, info, *rest = inner.explore(
+                rung, inner.noise(rung, stream, own[0]), before, *own
+            )
+            return after, (info, *rest)
+
+        moved, entry, (infos, scratch, seen) = self.kernel.sweep(
+            target, noise, point, shared, update, (shared.tunings, scratch)
+        )
+        sights = None
+        if shared.bulk is not None or shared.atlas is not None:
+            seed = Stream(noise, CHECKING, target.dtype).seed()
+            rung = seed[0] % len(shared.betas)
+            sights = seed, *(target.unconstrain(take(point.values, i)) for i in (-1, rung))
+        return moved, take(infos, -1), scratch, (seen, infos.accepted, entry.rejections, sights)
+
+    def pool(
+        self, target: Target, shared: Ladder, scratch: PyTree, window: Window
+    ) -> tuple[Ladder, PyTree]:
+        seen, accepted, rejections, sights = window.seen
+
+        def pool(rung: Target, own: PyTree, scratch: PyTree, *seen: PyTree) -> PyTree:
+            return self._inner(target).pool(
+                rung, own, scratch, Window(*seen, window.done, window.total)
+            )
+
+        by_rung = _move_axis(scratch, 1, 0), *_move_axis((seen, accepted), 2, 0)
+        tunings, scratch = self._each_rung(target, shared, pool, *by_rung)
+        length = rejections.shape[1]
+        progress = (window.done - length).astype(target.dtype) / window.total.astype(target.dtype)
+        gain = jnp.where(progress < _SEARCHING, 0.5, jnp.where(progress < _SPACING, 0.2, 0))
+        betas = _respaced(shared.betas, jnp.mean(rejections, axis=(0, 1)), gain)
+        shared = shared.replace(betas=betas, tunings=tunings)
+        if sights is not None:
+            shared = _surveyed(target, shared, window, progress < _SEARCHING, *sights)
+        return shared, _move_axis(scratch, 0, 1)
+
+    def finish(self, target: Target, shared: Ladder) -> Ladder:
+        return shared.replace(tunings=self._each_rung(target, shared, self._inner(target).finish))
+
+
+def _move_axis(tree: PyTree, source: int, destination: int) -> PyTree:
+    return jax.tree.map(lambda x: jnp.moveaxis(x, source, destination), tree)
+
+
+def _respaced(betas: jax.Array, rejections: jax.Array, gain: jax.Array) -> jax.Array:
+    """Toward equal rejection rates (Syed et al. 2022), interpolating in log beta."""
+    # A rate saturates at 1 however wide the gap. On this scale it keeps growing.
+    barrier = jnp.cumsum(jnp.pad(0.01 - jnp.log1p(-0.99 * rejections), (1, 0)))
+    logs = jnp.log(betas)
+    even = jnp.linspace(0, barrier[-1], len(barrier), dtype=betas.dtype)[1:]
+    wanted = jnp.interp(even, barrier, jnp.concatenate([logs[:1] - 3, logs]))
+    logs = jnp.maximum(logs + gain * (wanted - logs), np.log(jnp.finfo(betas.dtype).tiny) / 2)
+    return jnp.exp(logs).at[-1].set(1)
+
+
+def _surveyed(
+    target: Target,
+    ladder: Ladder,
+    window: Window,
+    searching: jax.Array,
+    seeds: Seed,
+    cold: jax.Array,
+    warm: jax.Array,
+) -> Ladder:
+    """Refit the reference to the round's draws, and look for modes, for as long as `searching`."""
+    chains, length, size = cold.shape
+    if (old := ladder.bulk) is not None:
+        new = Moments.of(cold.reshape(-1, size), jnp.ones_like(old.weight), False)
+        # Chains that have yet to move say only that the target is narrower than their steps.
+        new = new.replace(covariance=jnp.maximum(new.covariance, old.covariance / 100))
+        bulk = old.replace(weight=old.weight * 0.6).merge(new)
+        sound = jnp.all(jnp.isfinite(bulk.covariance) & (bulk.covariance > 0))
+        ladder = ladder.replace(bulk=select(searching & sound, bulk, old))
+    if ladder.atlas is None:
+        return ladder
+    # The first round climbs from every chain's start, before the heat can carry it off.
+    first, turn = window.done < 2 * length, window.done // length % chains
+    homes = cold[:MOST_MODES, 0]
+    replicas = jnp.stack([cold[turn, -1], warm[turn, 0], warm[turn, -1]])
+    starts = jnp.concatenate([replicas, homes])
+    visits = jnp.where(first, len(starts), len(replicas))
+    scouts = jnp.minimum(-(-int(_SCOUTS / _SEARCHING) * length // window.total), 3 * length)
+    work = jnp.where(searching, jnp.stack([visits, scouts]), 0)
+    return ladder.replace(atlas=search(target, ladder.atlas, take(seeds, (0, 0)), starts, *work))

@@ -1,0 +1,79 @@
+"""Stretch and differential-evolution moves."""
+
+import math
+from dataclasses import field
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxmcmc.adaptation.partners import Partners, PartnerTuner
+from jaxmcmc.adaptation.walk import WalkTuner
+from jaxmcmc.core.arrays import as_array
+from jaxmcmc.core.kernel import Info, Kernel, Tuner, accept
+from jaxmcmc.core.noise import Stream
+from jaxmcmc.core.struct import Requirements
+from jaxmcmc.core.target import Point, Target
+from jaxmcmc.kernels.walk import RandomWalk
+
+_HOPS = 0.1
+"""The share of differences that are taken whole, which leads from one mode to another."""
+_JITTER = 0.05
+"""Of a random walk's step. It reaches the directions that the partners do not span."""
+
+
+class Proposal(NamedTuple):
+    """x goes to x + (factor - 1) (x - pivot) + shift."""
+
+    factor: jax.Array
+    pivot: jax.Array
+    shift: jax.Array
+    log_correction: jax.Array
+    log_uniform: jax.Array
+    usual: jax.Array
+    """Whether the shift is `gamma` times a difference."""
+
+
+class Ensemble(Kernel):
+    """Moves each walker by the places of others, so it needs no gradient and no scale.
+
+    A share `stretch` of the moves are Goodman and Weare's (2010), and the rest are ter Braak's
+    (2006) differential evolution. A chain is one walker. Its partners are hundreds of places that
+    all the walkers visited late in warm-up. They then stay put, so the chains are independent,
+    and any number of them will do.
+    """
+
+    stretch: Any = field(default=0.1, kw_only=True)
+
+    def requirements(self) -> Requirements:
+        share = as_array(self.stretch, float)
+        holds = share.ndim == 0 and (share >= 0) & (share <= 1)
+        yield holds, "stretch is a share of the moves, so it must be one number from 0 to 1"
+
+    def init(self, target: Target) -> Partners:
+        return Partners.initial(target)
+
+    def tuner(self, target: Target) -> Tuner:
+        return PartnerTuner(self, WalkTuner(RandomWalk()))
+
+    def noise(self, target: Target, stream: Stream, tuning: Partners) -> Proposal:
+        step, log_uniform = RandomWalk().noise(target, stream, tuning.walk)
+        kind, size = stream.uniform(), stream.uniform()
+        first, second = (tuning.places[word % len(tuning.places)] for word in stream.seed())
+        stretching = tuning.gathered & (kind < self.stretch)
+        hopping = size < _HOPS
+        gamma = jnp.where(hopping, 1, tuning.gamma * (0.7 + size / 2))
+        shift = jnp.where(tuning.gathered, gamma * (first - second) + _JITTER * step, step)
+        # The classic limit of 2 is too bold in many dimensions.
+        limit = 1 + min(1, 3 / math.sqrt(target.size))
+        factor = jnp.where(stretching, ((limit - 1) * size + 1) ** 2 / limit, 1)
+        usual = tuning.gathered & ~stretching & ~hopping
+        log_correction = (target.size - 1) * jnp.log(factor)
+        shift = jnp.where(stretching, 0, shift)
+        return Proposal(factor, first, shift, log_correction, log_uniform, usual)
+
+    def move(
+        self, target: Target, noise: Proposal, point: Point, tuning: Any
+    ) -> tuple[Point, Info]:
+        x = point.x + (noise.factor - 1) * (point.x - noise.pivot) + noise.shift
+        return accept(noise.log_uniform, point, target.evaluate(x), noise.log_correction)

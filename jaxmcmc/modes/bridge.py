@@ -1,0 +1,55 @@
+"""The ratio of two laws' normalising constants, from draws of both.
+
+With r the ratio of their densities, it is E_first[sqrt(r)] / E_second[1 / sqrt(r)]: the geometric
+bridge of Meng and Wong (1996). Both terms have finite variance, whatever the two laws' tails.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxmcmc.core.arrays import namespace
+from jaxmcmc.core.struct import Struct
+
+
+class Bridge(Struct):
+    """Sums of those two terms, as exp(peak) * total, with a last axis for the two."""
+
+    peak: Any
+    total: Any
+
+    @classmethod
+    def of(cls, at_first: jax.Array, at_second: jax.Array) -> "Bridge":
+        """From log r at one draw of the second law, and at any number (last axis) of the first."""
+        lowest = jnp.finfo(at_second.dtype).min
+
+        def mean(terms: jax.Array) -> tuple[jax.Array, jax.Array]:
+            terms = jnp.where(terms < jnp.inf, terms, -jnp.inf)
+            peak = jnp.maximum(jnp.max(terms, axis=-1), lowest)
+            return peak, jnp.mean(jnp.exp(terms - peak[..., None]), axis=-1)
+
+        sides = zip(mean(at_first / 2), mean(-at_second[..., None] / 2))
+        return cls(*(jnp.stack(pair, axis=-1) for pair in sides))
+
+    @classmethod
+    def empty(cls, links: int, dtype: Any) -> "Bridge":
+        return cls(jnp.full((links, 2), jnp.finfo(dtype).min, dtype), jnp.zeros((links, 2), dtype))
+
+    def __add__(self, other: "Bridge") -> "Bridge":
+        return jax.tree.map(lambda *both: jnp.stack(both), self, other).summed(0)
+
+    def summed(self, axis: int) -> "Bridge":
+        xp, peak = namespace(self), self.peak.max(axis, keepdims=True)
+        with np.errstate(over="ignore"):
+            return Bridge(peak.squeeze(axis), (self.total * xp.exp(self.peak - peak)).sum(axis))
+
+    def estimate(self, count: Any) -> tuple[Any, Any]:
+        """The log ratio, and its variance if the `count` terms of each sum were independent."""
+        xp = namespace(self)
+        with np.errstate(all="ignore"):
+            first, second = xp.moveaxis(self.peak + xp.log(self.total), -1, 0)
+            # The product of the two means is the square of the laws' Bhattacharyya overlap.
+            variance = 2 * abs(xp.expm1(2 * xp.log(count) - first - second)) / count
+            return first - second, xp.where(variance >= 0, variance, np.inf)

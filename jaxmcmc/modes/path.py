@@ -1,0 +1,102 @@
+"""The path reference^(1 - beta) * target^beta, from a law that can be drawn from to the target."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxmcmc.core.arrays import PyTree, is_float, select
+from jaxmcmc.core.kernel import Kernel
+from jaxmcmc.core.noise import Stream
+from jaxmcmc.core.struct import Struct, static
+from jaxmcmc.core.target import Point, Target
+from jaxmcmc.dist.law import Law
+from jaxmcmc.kernels.exact import Exact
+from jaxmcmc.kernels.gibbs import innermost
+
+
+class Wide(Struct):
+    """Independent normals on the unconstrained scale, as a law of natural values."""
+
+    frame: Target
+    centre: jax.Array
+    scale: jax.Array
+
+    def noise(self, stream: Stream) -> jax.Array:
+        return stream.normal(self.centre.shape)
+
+    def draw(self, noise: jax.Array) -> PyTree:
+        return self.frame.constrain(self.centre + self.scale * noise)[0]
+
+    def log_prob(self, value: PyTree) -> jax.Array:
+        x = self.frame.unconstrain(value)
+        z, log_jacobian = (x - self.centre) / self.scale, self.frame.constrain(x)[1]
+        free = -jnp.sum(z**2 / 2 + jnp.log(self.scale * math.sqrt(2 * math.pi)))
+        return free if log_jacobian is None else free - log_jacobian
+
+
+Reference = Law | Wide
+
+
+class Tempered(Struct):
+    """A density on the path. It is on the natural scale, so no kernel's Jacobian is tempered."""
+
+    density: Any
+    reference: Reference
+    beta: jax.Array
+    structure: Any = static()
+
+    def __call__(self, *arguments: PyTree) -> jax.Array:
+        position = self.structure.unflatten(jax.tree.leaves(arguments))
+        lp = self.density(position)
+        rest = (1 - self.beta) * self.reference.log_prob(position).astype(lp.dtype)
+        return self.beta * lp + jnp.where(self.beta < 1, rest, 0)
+
+
+def tempered(target: Target, reference: Reference, beta: jax.Array) -> Target:
+    """The target at a `beta` above 0."""
+    return target.replace(density=Tempered(target.density, reference, beta, target.whole.structure))
+
+
+def tilt(target: Target, reference: Reference, value: PyTree) -> tuple[jax.Array, jax.Array]:
+    """log(target / reference), -inf where the target's density is not finite; and that density."""
+    lp = target.lp_inside(value)
+    ratio = lp - reference.log_prob(value).astype(lp.dtype)
+    return jnp.where(jnp.isfinite(lp) & ~jnp.isnan(ratio), ratio, -jnp.inf), lp
+
+
+def value_after(
+    kernel: Kernel, target: Target, value: PyTree, before: Point, after: Point
+) -> PyTree:
+    """Where a move from `value` ended. A refused one is not rounded by the constraints' maps."""
+    moved = kernel.value(target, after.x)
+    if after.log_jacobian is None:
+        return moved
+    return select(jnp.any(after.x != before.x), moved, value)
+
+
+def require_temperable(kernel: Kernel, target: Target, reference: Law | None, name: str) -> None:
+    target.require_density(name)
+    for inner, block in innermost(kernel, target):
+        if isinstance(inner, Exact):
+            raise ValueError(
+                f"{name} cannot use the {type(inner).__name__} for {block.label}: it draws from "
+                "the target's own conditional, whatever the temperature. Give that block a "
+                "Metropolis or gradient kernel."
+            )
+        if getattr(inner, "tempers", False):
+            raise ValueError(f"{name} already tempers. Give it a plain kernel, not Tempering.")
+    kernel.check(target)
+    drawn = jax.tree.leaves(target.template if reference is None else reference.template)
+    for leaf, like in zip(target.leaves, drawn):
+        if reference is None and not is_float(leaf.dtype):
+            raise ValueError(
+                f"{leaf.name!r} is an integer, so {name} needs a reference: a distribution for "
+                "each leaf of the position, such as its prior."
+            )
+        if is_float(leaf.dtype) != is_float(like.dtype):
+            raise ValueError(
+                f"{name} draws {like.dtype} for {leaf.name!r}, but the kernel moves it as "
+                f"{leaf.dtype}. An integer needs a discrete distribution and a kernel of integers."
+            )
