@@ -51,7 +51,7 @@ def fit_metric(x: jax.Array, score: jax.Array, count: jax.Array, most: Any, old:
     stretch = jnp.where(jnp.abs(jnp.log(stretch)) > noise, stretch, 1)
     metric = Metric.of(scale, basis if subspace is None else matmul(basis, subspace.T), stretch)
     sound = jnp.all(jnp.isfinite(metric.basis)) & jnp.all((stretch > 0) & (stretch < jnp.inf))
-    return select(sound, metric, Metric.diagonal(scale))
+    return select(sound, metric, Metric.identity(size, z.dtype).replace(scale=scale))
 
 
 def _subspace(z: jax.Array, force: jax.Array, rank: int) -> jax.Array:

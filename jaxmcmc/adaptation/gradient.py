@@ -1,7 +1,7 @@
 """The one warm-up of the gradient kernels.
 
-Chains first approach the mass on their own. Then each round refits a pooled metric, the step size
-and the trajectories' length, until the draws are worth enough. A last round confirms the step size.
+Chains first approach the mass on their own. Then each round refits a pooled metric and the moves,
+until the draws are worth enough. A last round under the final metric confirms the step size.
 """
 
 import math
@@ -14,36 +14,29 @@ from jax import lax
 from jaxmcmc.adaptation.approach import Descent, approach
 from jaxmcmc.adaptation.fisher import fit_metric
 from jaxmcmc.adaptation.history import History
-from jaxmcmc.adaptation.stragglers import Standing, standing
-from jaxmcmc.core.arrays import PyTree, select, zeros_of
+from jaxmcmc.adaptation.mix import Controls, choose_durations, choose_mix, steer
+from jaxmcmc.adaptation.stragglers import standing
+from jaxmcmc.core.arrays import PyTree, select
 from jaxmcmc.core.kernel import Info, Plan, Tuner, Window
 from jaxmcmc.core.noise import Stream
 from jaxmcmc.core.struct import Struct, static
 from jaxmcmc.core.target import Point, Target
 from jaxmcmc.hamiltonian.dynamics import slope
-from jaxmcmc.hamiltonian.moves import MAX_STEPS, Report, Style, Tuning, transition
-from jaxmcmc.hamiltonian.trajectory import REFINEMENT
+from jaxmcmc.hamiltonian.moves import RETRIES, Report, Style, Tuning, transition
 
 _ROUND = 10
 _APPROACH_ROUNDS = 5
-_LARGEST_STEP = 1.9
 
 
 class Shared(Struct):
     tuning: Tuning
     history: History
+    controls: Controls
     plan: Plan
     age: jax.Array
     """Rounds since the chains last climbed; 0 while they are approaching."""
     closing: jax.Array
-    """Rounds since the metric was frozen."""
-    rejection: jax.Array
-    """The share of trajectories that the step size aims to lose."""
-    reach: jax.Array
-    """How much walls and jumps shorten the trajectories."""
-    leap_rate: jax.Array
-    spent: jax.Array
-    """Evaluations of the density so far, by all chains."""
+    """Rounds since the metric became final."""
     heights: jax.Array
     sources: jax.Array
     """The chain that each chain goes on from."""
@@ -63,16 +56,15 @@ class GradientTuner(Tuner):
         return _ROUND
 
     def start(self, target: Target, tuning: Tuning, plan: Plan) -> Shared:
-        one, zero = jnp.ones((), target.dtype), jnp.int32(0)
-        history = History.empty(target, plan.chains, plan.round_length)
-        heights = jnp.full(plan.chains, -jnp.inf, target.dtype)
-        age, rejection = (
-            tuning.learnt.astype(jnp.int32),
-            one - jnp.asarray(self.acceptance, target.dtype),
-        )
-        sources = jnp.arange(plan.chains, dtype=jnp.int32)
         return Shared(
-            tuning, history, plan, age, zero, rejection, one, 0 * one, 0 * one, heights, sources
+            tuning,
+            History.empty(target, plan.chains, plan.round_length),
+            Controls.initial(jnp.asarray(self.acceptance, target.dtype)),
+            plan,
+            age=tuning.learnt.astype(target.dtype),
+            closing=jnp.int32(0),
+            heights=jnp.full(plan.chains, -jnp.inf, target.dtype),
+            sources=jnp.arange(plan.chains, dtype=jnp.int32),
         )
 
     def scratch(self, target: Target, shared: Shared) -> Scratch:
@@ -84,129 +76,104 @@ class GradientTuner(Tuner):
     def explore(
         self, target: Target, noise: PyTree, point: Point, shared: Shared, scratch: Scratch
     ) -> tuple[Point, Info, Scratch, PyTree]:
-        style = self.style._replace(retries=4, forgiving=True)
+        style = self.style._replace(retries=RETRIES, forgiving=True)
 
         def descend() -> PyTree:
             scatter = shared.plan.scatter & (target.context is None)
-            return *approach(target, noise, point, scratch.descent, scatter), Report.empty(target)
+            return *approach(target, noise, point, scratch.descent, scatter), Report.empty(
+                target
+            ).pack()
 
         def move() -> PyTree:
             moved, _, report = transition(target, noise, point, shared.tuning, style)
-            return moved, scratch.descent, report
+            return moved, scratch.descent, report.pack()
 
         point, descent, report = lax.cond(scratch.approaching, descend, move)
-        seen = (point.x, slope(point), point.logdensity, report.pack())
-        return point, Info(report.accepted, {}, {}), Scratch(descent, scratch.approaching), seen
+        seen = (point.x, slope(point), point.logdensity, report)
+        return (
+            point,
+            Info(Report.unpack(report).accepted, {}, {}),
+            scratch.replace(descent=descent),
+            seen,
+        )
 
     def pool(
         self, target: Target, shared: Shared, scratch: Scratch, window: Window
     ) -> tuple[Shared, Scratch]:
         x, score, logdensity, reports = window.seen
-        length, plan = x.shape[1], shared.plan
+        length, repeats = x.shape[1], shared.tuning.repeats.astype(target.dtype)
         places = standing(x, score, logdensity, shared.heights)
-        rounds, progress = window.done // length, window.done / window.total
-        late = (rounds >= _APPROACH_ROUNDS) | (progress > 0.3)
-        climbing = jnp.any(places.climbing & ~places.behind)
-        age = jnp.where(
-            climbing & (progress < 0.5), jnp.minimum(shared.age, 1) | late, shared.age + 1
-        )
+        rounds, early = window.done // length, 2 * window.done < window.total
+        late = (rounds >= _APPROACH_ROUNDS) | (4 * window.done > window.total)
+        climbing = early & jnp.any(places.climbing & ~places.behind)
+        age = jnp.where(climbing, ((shared.age > 0) | late).astype(target.dtype), shared.age + 1)
 
         # A chain that is behind goes on alone, and joins the leader only once it has stalled.
-        rescued = (places.lost & (age > 0) & (rounds >= 3) | places.behind & (progress > 0.5)) & (
-            target.context is None
+        rescued = jnp.where(early, places.lost & (age > 0) & (rounds >= 3), places.behind)
+        rescued &= target.context is None
+        sources = jnp.where(
+            rescued, places.leader.astype(jnp.int32), jnp.arange(len(x), dtype=jnp.int32)
         )
-        approaching = (age == 0) | places.behind & ~rescued & (progress <= 0.5)
-        steps = length * jnp.maximum(1, (3 * age) // 4)
-        history = shared.history.extend(x, score, ~places.behind, shared.tuning.repeats, steps)
-        sources = jnp.where(rescued, places.leader, jnp.arange(plan.chains)).astype(jnp.int32)
-        shared = shared.replace(
-            history=history, age=age, heights=places.height[sources], sources=sources
+        approaching = (age == 0) | (places.behind & ~rescued & early)
+
+        moving = ~scratch.approaching & ~places.behind
+        totals = Report.unpack(jnp.sum(jnp.where(moving[:, None, None], reports, 0), axis=(0, 1)))
+        count = jnp.sum(moving, dtype=target.dtype) * length * repeats
+        # Kernels that do not retry would have diverged where warm-up had to.
+        diverged = totals.diverging > 0 if self.style.retries else totals.level > 0.05 * count
+        before = (shared.controls, shared.tuning.step_size)
+        controls, step_size = select(
+            count > 0, steer(*before, totals, count, age, diverged), before
         )
 
-        moving = (~scratch.approaching & ~places.behind).astype(target.dtype)
-        totals = Report.unpack(
-            jnp.sum(jnp.where(moving[:, None, None] > 0, reports, 0), axis=(0, 1))
+        kept = length * jnp.maximum(1, jnp.floor(0.75 * age))
+        history = shared.history.extend(x, score, ~places.behind, repeats, kept)
+        final = (shared.closing > 0) | (window.total - window.done < window.total // 10 + length)
+        tuning, informed = self._refit(
+            target, shared.tuning.replace(step_size=step_size), history, controls, age, final
         )
-        trajectories = jnp.sum(moving) * length * shared.tuning.repeats
-        means = jax.tree.map(lambda total: total / jnp.maximum(trajectories, 1), totals)
-        steered, steady = self._steer(shared, means, trajectories)
-        shared = select(trajectories > 0, steered, shared).replace(
-            spent=shared.spent + totals.evaluations
-        )
-        frozen = (shared.closing > 0) | (progress > 0.9)
-        shared, informed = self._refit(target, shared, means, frozen | (age == 0))
-        ready = plan.flexible & informed & steady & (trajectories > 0) & ~jnp.any(places.behind)
+        ready = final | (shared.plan.flexible & informed & controls.steady)
         closing = jnp.where(
-            (age > 1) & ~jnp.any(places.behind), shared.closing + (frozen | ready), 0
+            (age > 1) & ~jnp.any(places.behind), shared.closing + ready.astype(jnp.int32), 0
         )
-        return shared.replace(closing=closing), scratch.replace(approaching=approaching)
-
-    def _steer(self, shared: Shared, means: Report, count: jax.Array) -> tuple[Shared, jax.Array]:
-        """Correct the step size and the reach, and say whether they were nearly right."""
-        tuning = shared.tuning
-        diverged = (means.diverging > 0) if self.style.mixed else (means.level > 0.03)
-        rejection = jnp.where(
-            diverged & (shared.age > 2),
-            jnp.maximum(0.8 * shared.rejection, jnp.minimum(shared.rejection, 0.04)),
-            shared.rejection,
+        tuning = select(age > 0, tuning, shared.tuning)
+        shared = Shared(
+            tuning, history, controls, shared.plan, age, closing, places.height[sources], sources
         )
-        trust = count / (count + 4.0 * shared.age)
-        # Small rejection rates grow with the square of the step.
-        change = jnp.log((rejection + 0.01) / (1.01 - means.smooth_acceptance)) / 2
-        change -= math.log(REFINEMENT) * jnp.maximum(means.level - 0.5, 0)
-        step_size = jnp.minimum(tuning.step_size * jnp.exp(trust * change), _LARGEST_STEP)
-        passing = (means.first_acceptance + 0.02) / (means.smooth_acceptance + 0.02)
-        reach = jnp.minimum(shared.reach * (passing / 0.4) ** trust, 1)
-        steady = (jnp.abs(jnp.log(step_size / tuning.step_size)) < 0.3) & (
-            jnp.abs(jnp.log(reach / shared.reach)) < 0.3
-        )
-        leap_rate = jnp.where(tuning.leaps, (shared.leap_rate + means.leapt) / 2, shared.leap_rate)
-        tuning = tuning.replace(step_size=step_size)
-        return shared.replace(
-            tuning=tuning, rejection=rejection, reach=reach, leap_rate=leap_rate
-        ), steady
+        return shared, scratch.replace(approaching=approaching)
 
     def _refit(
-        self, target: Target, shared: Shared, means: Report, frozen: jax.Array
-    ) -> tuple[Shared, jax.Array]:
+        self,
+        target: Target,
+        tuning: Tuning,
+        history: History,
+        controls: Controls,
+        age: jax.Array,
+        final: jax.Array,
+    ) -> tuple[Tuning, jax.Array]:
         """Fit the metric and the moves to the history, and say whether it was long enough."""
-        tuning, history, size = shared.tuning, shared.history, target.size
-        centre, variance = history.centre_and_variance()
-        rate = history.mixing_rate(variance)
-        effective = history.count * jnp.tanh(rate * tuning.repeats / 2)
 
         def fit() -> PyTree:
-            most = jnp.where(shared.age < 3, 100, 4).astype(target.dtype)
             rows = history.centred(history.x), history.centred(history.score)
-            return fit_metric(*rows, history.count, most, tuning.metric)
+            return fit_metric(
+                *rows, history.count, jnp.where(age < 3, 100, 4 + 0 * age), tuning.metric
+            )
 
-        metric = lax.cond(frozen, lambda: tuning.metric, fit)
+        metric = lax.cond((age == 0) | (final & (age > 1)), lambda: tuning.metric, fit)
+        centre, variance = history.centre_and_variance()
         spread = jnp.sqrt(variance / metric.variances)
         spread = jnp.where(jnp.isfinite(spread) & (spread > 0), spread, 1)
-        # A quarter turn forgets a whitened coordinate. Wider ones turn more slowly.
-        luck = jnp.exp(math.sqrt(math.log(2 * size)) / jnp.sqrt(history.count))
-        width = jnp.clip(jnp.max(spread) / luck, 1, 100)
-        quarter = shared.reach * math.pi / 2
-        longest = jnp.minimum(
-            quarter * (1.6 * width - 0.4),
-            tuning.step_size * jnp.minimum(16 * shared.age, MAX_STEPS),
-        )
-        shortest = jnp.minimum(0.8 * quarter, longest / 1.5)
-        fitted = tuning.replace(
-            metric=metric, shortest=shortest, longest=longest, centre=centre, spread=spread
-        )
+        # The largest of many noisy estimates is too high by about this much.
+        luck = jnp.exp(math.sqrt(math.log(2 * target.size)) * lax.rsqrt(history.count))
+        rate = history.mixing_rate(variance) * luck
+        effective = history.count * jnp.tanh(rate * tuning.repeats.astype(target.dtype) / 2)
+        tuning = tuning.replace(metric=metric, centre=centre, spread=spread)
+        tuning = choose_durations(tuning, controls, jnp.clip(jnp.max(spread) / luck, 1, 100), age)
         if self.style.mixed:
-            cost = jnp.maximum(means.evaluations, 1)
-            repeats = jnp.where(shared.age > 2, _repeats(rate, cost, tuning.repeats), 1)
-            worthwhile = (cost >= 6) | (shared.reach < 1)
-            trying = (shared.age < 6) | (shared.leap_rate > 0.02)
-            fitted = fitted.replace(
-                repeats=repeats, leaps=worthwhile & trying & (target.context is None)
-            )
-        needed = jnp.minimum(60 + 2 * size, 0.3 * history.weight.size)
-        return shared.replace(tuning=select(shared.age > 0, fitted, tuning)), (
-            effective > needed
-        ) & (shared.age >= 3)
+            tuning = choose_mix(target, tuning, controls, rate, age)
+        # A nearly Gaussian density is known from few draws. Others have tails to find.
+        needed = (60 + 2 * target.size) * jnp.clip(controls.cost, 1, 2.5)
+        return tuning, (effective > jnp.minimum(needed, 0.35 * history.weight.size)) & (age >= 3)
 
     def sources(self, shared: Shared) -> jax.Array:
         return shared.sources
@@ -216,9 +183,3 @@ class GradientTuner(Tuner):
 
     def finish(self, target: Target, shared: Shared) -> Tuning:
         return shared.tuning.replace(learnt=jnp.asarray(True))
-
-
-def _repeats(rate: jax.Array, cost: jax.Array, before: jax.Array) -> jax.Array:
-    """Enough trajectories that successive draws are worth storing."""
-    most = jnp.clip(MAX_STEPS / cost, 1, 2 * before)
-    return jnp.clip(jnp.round(0.9 / rate), 1, most).astype(jnp.int32)

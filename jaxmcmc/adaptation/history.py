@@ -1,7 +1,5 @@
 """The recent draws of a warm-up, and what they say about the chains."""
 
-import math
-
 import jax
 import jax.numpy as jnp
 
@@ -25,7 +23,7 @@ class History(Struct):
 
     @classmethod
     def empty(cls, target: Target, chains: int, round_length: int) -> "History":
-        rows = min(max(_ROWS // 2, 4 * target.size), _ROWS, _NUMBERS // target.size)
+        rows = min(_ROWS, _NUMBERS // target.size)
         chains = min(chains, _MOST_CHAINS)
         zeros = jnp.zeros((chains, max(round_length, rows // chains), target.size), target.dtype)
         return cls(zeros, zeros, zeros[..., 0], zeros[0, :, 0])
@@ -44,7 +42,7 @@ class History(Struct):
         def push(old: jax.Array, new: jax.Array) -> jax.Array:
             return jnp.concatenate([old[:, length:], new[:chains]], axis=1)
 
-        recent = counts[:chains, None] & (jnp.arange(room) >= room - steps)
+        recent = counts[:chains, None] & (jnp.arange(room, dtype=x.dtype) >= room - steps)
         weight = jnp.where(recent, push(self.weight, jnp.ones_like(x[..., 0])), 0)
         repeats = jnp.concatenate([self.repeats[length:], jnp.full(length, repeats, x.dtype)])
         return History(push(self.x, x), push(self.score, score), weight, repeats)
@@ -96,7 +94,5 @@ class History(Struct):
             jnp.minimum(mean_square_jump(self.x) / variance, mean_square_jump(distance) / spread)
             / 2
         )
-        # The least of many noisy estimates is too low by about this much.
-        luck = jnp.exp(math.sqrt(2 * math.log(2 * len(variance))) / jnp.sqrt(count))
-        slowest = jnp.clip(jnp.min(jnp.nan_to_num(forgotten)) * luck, 1e-3, 0.99)
+        slowest = jnp.clip(jnp.min(jnp.nan_to_num(forgotten)), 1e-3, 0.99)
         return -jnp.log1p(-slowest) * count / jnp.maximum(jnp.sum(pairs * self.repeats[1:]), 1)

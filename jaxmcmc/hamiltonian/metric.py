@@ -1,5 +1,7 @@
 """Linear maps from a whitened space, where the target is roughly standard normal."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 
@@ -12,6 +14,8 @@ DENSE_LIMIT = 64
 RANK = 32
 """How many directions can be stretched above the limit."""
 
+_BLOCK = 8
+
 
 class Metric(Struct):
     """x = scale * (S z), where the symmetric S multiplies each row of `basis` by its `stretch`."""
@@ -20,18 +24,23 @@ class Metric(Struct):
     basis: jax.Array
     stretch: jax.Array
     matrix: jax.Array | None
-    """S itself, where it is small enough that one product beats two."""
+    """S itself, if the basis is complete."""
+    rank: jax.Array
+    """How many rows, from the first, have a stretch other than 1."""
 
     @classmethod
     def of(cls, scale: jax.Array, basis: jax.Array, stretch: jax.Array) -> "Metric":
-        dense = len(basis) == len(scale)
-        return cls(scale, basis, stretch, matmul(basis.T * stretch, basis) if dense else None)
+        rank = jnp.sum(stretch != 1, dtype=jnp.int32)
+        if len(basis) == len(scale):
+            return cls(scale, basis, stretch, matmul(basis.T * stretch, basis), rank)
+        order = jnp.argsort(stretch == 1)
+        return cls(scale, basis[order], stretch[order], None, rank)
 
     @classmethod
-    def diagonal(cls, scale: jax.Array) -> "Metric":
-        size = len(scale)
-        basis = jnp.eye(size if size <= DENSE_LIMIT else RANK, size, dtype=scale.dtype)
-        return cls(scale, basis, jnp.ones_like(basis[:, 0]), basis if size <= DENSE_LIMIT else None)
+    def identity(cls, size: int, dtype: Any) -> "Metric":
+        basis = jnp.eye(size if size <= DENSE_LIMIT else RANK, size, dtype=dtype)
+        matrix = basis if size <= DENSE_LIMIT else None
+        return cls(jnp.ones(size, dtype), basis, jnp.ones(len(basis), dtype), matrix, jnp.int32(0))
 
     def colour(self, z: jax.Array) -> jax.Array:
         """From a whitened displacement to one in x."""
@@ -41,22 +50,32 @@ class Metric(Struct):
         """From a gradient in x to one in z."""
         return self._mix(self.scale * gradient)
 
-    def whiten(self, x: jax.Array) -> jax.Array:
-        """The inverse of `colour`."""
-        return self._along_basis(x / self.scale, 1 / self.stretch)
+    def whitened_square(self, x: jax.Array) -> jax.Array:
+        """The squared length of the z that `colour` takes to x."""
+        scaled = x / self.scale
+        along = matmul(self.basis, scaled) ** 2
+        across = matmul(scaled, scaled) - jnp.sum(along) if self.matrix is None else 0
+        return across + matmul(along, self.stretch**-2)
 
     @property
     def variances(self) -> jax.Array:
         """Of x, if z is standard normal."""
-        if self.matrix is not None:
-            return self.scale**2 * jnp.sum(self.matrix**2, axis=0)
-        return self.scale**2 * (1 + matmul(self.stretch**2 - 1, self.basis**2))
+        rest = 1 if self.matrix is None else 0
+        return self.scale**2 * (rest + matmul(self.stretch**2 - rest, self.basis**2))
 
     def _mix(self, z: jax.Array) -> jax.Array:
-        return self._along_basis(z, self.stretch) if self.matrix is None else matmul(self.matrix, z)
+        if self.matrix is not None:
+            return matmul(self.matrix, z)
 
-    def _along_basis(self, z: jax.Array, factors: jax.Array) -> jax.Array:
-        return z + matmul((factors - 1) * matmul(self.basis, z), self.basis)
+        def add(mixed: jax.Array, basis: jax.Array, stretch: jax.Array) -> jax.Array:
+            return mixed + matmul((stretch - 1) * matmul(basis, z), basis)
+
+        if jax.default_backend() != "cpu":
+            return add(z, self.basis, self.stretch)
+        # The loop skips unused rows, and XLA emits far faster products inside a small loop.
+        basis, stretch = self.basis.reshape(-1, _BLOCK, len(z)), self.stretch.reshape(-1, _BLOCK)
+        blocks = (self.rank + _BLOCK - 1) // _BLOCK
+        return jax.lax.fori_loop(0, blocks, lambda i, mixed: add(mixed, basis[i], stretch[i]), z)
 
 
 class Scales(Struct):

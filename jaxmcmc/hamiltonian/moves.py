@@ -19,6 +19,9 @@ from jaxmcmc.hamiltonian.trajectory import travel
 MAX_STEPS = 1024
 """In one trajectory, before any retry."""
 
+RETRIES = 4
+_CAUCHY_SHARE = 0.15
+
 
 class Tuning(Struct):
     """What warm-up learns for a gradient kernel. Lengths are in whitened units."""
@@ -31,7 +34,7 @@ class Tuning(Struct):
     repeats: jax.Array
     """Trajectories in each step."""
     leaps: jax.Array
-    """Whether an independence proposal comes before each trajectory."""
+    """The chance that an independence proposal comes before a trajectory."""
     centre: jax.Array
     spread: jax.Array
     """The leaps' scale in each coordinate, relative to the metric's."""
@@ -42,7 +45,16 @@ class Tuning(Struct):
         ones, no = jnp.ones(target.size, target.dtype), jnp.asarray(False)
         size, quarter_turn = ones[0] * target.size**-0.25, ones[0] * math.pi / 2
         times = (0.8 * quarter_turn, 1.2 * quarter_turn)
-        return cls(Metric.diagonal(ones), size, *times, jnp.int32(1), no, 0 * ones, ones, no)
+        return cls(
+            Metric.identity(target.size, target.dtype),
+            size,
+            *times,
+            jnp.int32(1),
+            0 * size,
+            0 * ones,
+            ones,
+            no,
+        )
 
 
 class Style(NamedTuple):
@@ -66,6 +78,7 @@ class Report(Struct):
     smooth_acceptance: Any
     """The same, if the density had no walls or jumps."""
     level: Any
+    leaps: Any
     leapt: Any
     evaluations: Any
     diverging: Any
@@ -76,7 +89,7 @@ class Report(Struct):
     @classmethod
     def empty(cls, target: Target) -> "Report":
         zero, no = jnp.zeros((), target.dtype), jnp.asarray(False)
-        return cls(zero, zero, zero, zero, zero, jnp.int32(0), no, no, no, zero)
+        return cls(zero, zero, zero, zero, zero, zero, jnp.int32(0), no, no, no, zero)
 
     def pack(self) -> jax.Array:
         """As one vector, which compiles to far less than ten scalars."""
@@ -90,18 +103,21 @@ class Report(Struct):
 def transition(
     target: Target, seed: Seed, point: Point, tuning: Tuning, style: Style
 ) -> tuple[Point, Info, Report]:
-    def move(index: jax.Array, state: PyTree) -> PyTree:
-        leaping = tuning.leaps & (index % 2 == 0) if style.mixed else False
-        point, report = _move(
-            target, Stream(seed, index, target.dtype), state[0], tuning, style, leaping
-        )
-        return point, jax.tree.map(jnp.add, state[1], report).replace(energy=report.energy)
+    def move(state: PyTree) -> PyTree:
+        point, total, index, done, leapt = state
+        stream = Stream(seed, index, target.dtype)
+        draws = stream.uniform((5,))
+        leaping = ~leapt & (draws[0] < tuning.leaps) if style.mixed else jnp.asarray(False)
+        normal = stream.normal((target.size + 1,))
+        point, report = _move(target, draws[1:], normal, point, tuning, style, leaping)
+        total = jax.tree.map(jnp.add, total, report).replace(energy=report.energy)
+        return point, total, index + 1, done + (~leaping).astype(jnp.int32), leaping
 
-    state = (point, Report.empty(target))
-    moves = tuning.repeats * (1 + tuning.leaps)
-    point, report = (
-        lax.fori_loop(0, moves, move, state) if style.mixed else move(jnp.int32(0), state)
-    )
+    state = (point, Report.empty(target), jnp.int32(0), jnp.int32(0), jnp.asarray(False))
+    if style.mixed:
+        point, report, *_ = lax.while_loop(lambda state: state[3] < tuning.repeats, move, state)
+    else:
+        point, report, *_ = move(state)
     accepted = report.accepted / tuning.repeats.astype(target.dtype)
     faults = {"diverging": report.diverging, "nan": report.nan, "infinite": report.infinite}
     stats = {"diverging": report.diverging, "n_steps": report.evaluations, "energy": report.energy}
@@ -109,11 +125,16 @@ def transition(
 
 
 def _move(
-    target: Target, stream: Stream, point: Point, tuning: Tuning, style: Style, leaping: Any
+    target: Target,
+    uniforms: jax.Array,
+    normals: jax.Array,
+    point: Point,
+    tuning: Tuning,
+    style: Style,
+    leaping: Any,
 ) -> tuple[Point, Report]:
     dynamics = Dynamics(target, tuning.metric)
-    normal, (jitter, uniform) = stream.normal((target.size,)), stream.uniform((2,))
-    log_uniform = jnp.log(uniform)
+    normal, jitter, log_uniform = normals[:-1], uniforms[0], jnp.log(uniforms[1])
     size, steps = _steps(tuning, style, jitter)
 
     def push() -> tuple[Phase, jax.Array]:
@@ -121,7 +142,7 @@ def _move(
 
     def leap() -> tuple[Phase, jax.Array]:
         # One step from rest, under no force, evaluates the density just where it starts.
-        x, log_correction = _cauchy_proposal(tuning, point.x, normal, stream.normal())
+        x, log_correction = _propose_leap(tuning, point.x, normals, uniforms)
         return Phase(point.replace(x=x), 0 * normal, 0 * normal, 0 * jitter), log_correction
 
     def forgive(end: Phase) -> Any:
@@ -156,13 +177,16 @@ def _move(
         smooth,
         level,
         0 * took,
+        0 * took,
         outcome.evaluations,
         path.unstable,
         nan,
         infinite,
         energy,
     )
-    leapt = jax.tree.map(jnp.zeros_like, report).replace(leapt=took, evaluations=report.evaluations)
+    leapt = jax.tree.map(jnp.zeros_like, report).replace(
+        leaps=0 * took + 1, leapt=took, evaluations=report.evaluations
+    )
     return moved, select(leaping, leapt, report)
 
 
@@ -178,10 +202,27 @@ def _steps(tuning: Tuning, style: Style, jitter: jax.Array) -> tuple[jax.Array, 
     return tuning.step_size, steps.astype(jnp.int32)
 
 
-def _cauchy_proposal(
-    tuning: Tuning, x: jax.Array, normal: jax.Array, divisor: jax.Array
+def _propose_leap(
+    tuning: Tuning, x: jax.Array, normals: jax.Array, uniforms: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
-    """A multivariate Cauchy draw, whose tails cover the target's, and its Hastings term."""
-    there, here = normal / divisor, tuning.metric.whiten((x - tuning.centre) / tuning.spread)
-    log_ratio = jnp.log1p(matmul(there, there)) - jnp.log1p(matmul(here, here))
-    return tuning.centre + tuning.spread * tuning.metric.colour(there), (len(x) + 1) / 2 * log_ratio
+    """A draw from a fitted Student-t, and its Hastings term.
+
+    Most draws have 4 degrees of freedom. The rest are Cauchy, to cover any heavier tail.
+    """
+    size = len(x)
+    chi_square = -2 * jnp.log(uniforms[2] * uniforms[3])
+    there = normals[:-1] * jnp.where(
+        uniforms[0] < _CAUCHY_SHARE, 1 / normals[-1], 2 * lax.rsqrt(chi_square)
+    )
+    squares = jnp.stack(
+        [tuning.metric.whitened_square((x - tuning.centre) / tuning.spread), matmul(there, there)]
+    )
+
+    def log_student(df: int) -> jax.Array:
+        constant = math.lgamma((df + size) / 2) - math.lgamma(df / 2) - size / 2 * math.log(df)
+        return constant - (df + size) / 2 * jnp.log1p(squares / df)
+
+    back, forth = jnp.logaddexp(
+        log_student(1) + math.log(_CAUCHY_SHARE / (1 - _CAUCHY_SHARE)), log_student(4)
+    )
+    return tuning.centre + tuning.spread * tuning.metric.colour(there), back - forth

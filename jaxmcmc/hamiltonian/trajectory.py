@@ -20,6 +20,7 @@ from jaxmcmc.hamiltonian.dynamics import DIVERGENCE, Dynamics, Phase, Stride
 
 REFINEMENT = 3
 _TOLERANCE = 3.0
+_SUSPICION = 4.0  # the forces need account for only this fraction of an error, inverted
 
 
 class Path(Struct):
@@ -35,7 +36,10 @@ class Path(Struct):
     def errors(self, start: Phase) -> jax.Array:
         gain = self.end.kinetic - start.kinetic
         errors = jnp.stack(
-            [gain - (self.end.point.logdensity - start.point.logdensity), gain - self.work]
+            [
+                gain - (self.end.point.logdensity - start.point.logdensity),
+                _SUSPICION * (gain - self.work),
+            ]
         )
         return jnp.where(jnp.isfinite(errors), errors, jnp.inf)
 

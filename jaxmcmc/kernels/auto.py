@@ -3,7 +3,7 @@
 from jaxmcmc.core.arrays import PyTree
 from jaxmcmc.core.target import Point, Target
 from jaxmcmc.hamiltonian.dynamics import why_no_gradient
-from jaxmcmc.hamiltonian.moves import Style
+from jaxmcmc.hamiltonian.moves import RETRIES, Style
 from jaxmcmc.kernels.hamiltonian import GradientKernel
 
 
@@ -17,13 +17,13 @@ class Auto(GradientKernel):
 
     uses_gradient = False  # it does where it can, but it does not need one
 
-    def __init__(self, *, target_acceptance: float = 0.8) -> None:
+    def __init__(self, *, target_acceptance: float = 0.92) -> None:
         vars(self).update(step_size=None, target_acceptance=target_acceptance)
         self.__post_init__()
 
     @property
     def style(self) -> Style:
-        return Style(mixed=True, retries=4)
+        return Style(mixed=True, retries=RETRIES)
 
     def locate(self, target: Target, value: PyTree, lp: object = None) -> Point:
         gradient = not why_no_gradient(target)
