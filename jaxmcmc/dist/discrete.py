@@ -10,7 +10,7 @@ from jaxmcmc.core.arrays import PyTree, default_int
 from jaxmcmc.core.noise import Shape, Stream
 from jaxmcmc.core.struct import Requirements
 from jaxmcmc.dist.base import Distribution, exactly_one
-from jaxmcmc.dist.variates import poisson, poisson_log_prob, poisson_noise
+from jaxmcmc.dist.variates import choose, poisson, poisson_noise, stirling_poisson_log_prob
 
 
 class _Choice(Distribution):
@@ -65,18 +65,16 @@ class Categorical(_Choice):
         yield (weights > nothing).any(axis=-1), "some category must be possible"
 
     def draw(self, noise: PyTree) -> jax.Array:
-        logits = self._logits
-        weights = jnp.exp(logits - jnp.max(logits, axis=-1, keepdims=True))
-        # A parallel running sum can rise by rounding alone, at a category that has no weight.
-        running = jnp.where(weights > 0, jnp.cumsum(weights, axis=-1), 0)
-        reached = running >= noise[..., None] * jnp.max(running, axis=-1, keepdims=True)
-        index = jax.lax.broadcasted_iota(default_int(), reached.shape, reached.ndim - 1)
-        return jnp.min(jnp.where(reached, index, reached.shape[-1] - 1), axis=-1)
+        return choose(jnp.moveaxis(self._logits, -1, 0), noise)[0]
 
     def log_prob(self, x: Any) -> jax.Array:
-        log_probs = jax.nn.log_softmax(self._logits)
+        if self.logits is None:
+            log_probs = jnp.log(self.probs) - jnp.log(jnp.sum(self.probs, axis=-1, keepdims=True))
+        else:
+            log_probs = jax.nn.log_softmax(self.logits)
         chosen = jnp.arange(log_probs.shape[-1]) == jnp.asarray(x)[..., None]
-        return jnp.max(jnp.where(chosen, log_probs, -jnp.inf), axis=-1)
+        log_prob = jnp.sum(jnp.where(chosen, log_probs, 0), axis=-1)
+        return jnp.where(chosen.any(axis=-1), log_prob, -jnp.inf)
 
 
 class Poisson(Distribution):
@@ -94,5 +92,5 @@ class Poisson(Distribution):
         return poisson(noise, self.rate).astype(default_int())
 
     def log_prob(self, x: Any) -> jax.Array:
-        k = jnp.asarray(x, float)
-        return jnp.where((k >= 0) & (k % 1 == 0), poisson_log_prob(k, self.rate), -jnp.inf)
+        k, rate = jnp.broadcast_arrays(jnp.asarray(x, float), jnp.asarray(self.rate, float))
+        return jnp.where((k >= 0) & (k % 1 == 0), stirling_poisson_log_prob(k, rate), -jnp.inf)

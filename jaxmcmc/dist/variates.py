@@ -1,5 +1,7 @@
 """Exact rejection samplers whose first trial uses noise drawn in bulk."""
 
+import functools
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -9,8 +11,10 @@ import jax.numpy as jnp
 from jax import lax
 from jax.scipy.special import gammaln
 
-from jaxmcmc.core.arrays import PyTree, select
+from jaxmcmc.core.arrays import PyTree, default_int, select
 from jaxmcmc.core.noise import Seed, Shape, Stream
+
+_FEW_CATEGORIES = 8
 
 Trial = Callable[[PyTree], tuple[jax.Array, PyTree]]
 
@@ -71,6 +75,27 @@ def log_gamma(noise: PyTree, concentration: Any) -> jax.Array:
     return jnp.log(base) + log_shrink
 
 
+def choose(logits: jax.Array, uniform: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """An index into the first axis for each uniform, and the log of the total weight."""
+    if len(logits) <= _FEW_CATEGORIES:  # written out, the whole choice fuses into one loop
+        top = functools.reduce(jnp.maximum, list(logits))
+        *edges, total = itertools.accumulate(jnp.exp(row - top) for row in logits)
+        index = jnp.zeros(uniform.shape, default_int())
+        for edge in edges:
+            index += (edge < uniform * total).astype(index.dtype)
+    else:
+        logits = jnp.moveaxis(logits, 0, -1)
+        top = jnp.max(logits, axis=-1)
+        weights = jnp.exp(logits - top[..., None])
+        # A parallel running sum can rise by rounding alone, at a category that has no weight.
+        running = jnp.where(weights > 0, jnp.cumsum(weights, axis=-1), 0)
+        total = jnp.max(running, axis=-1)
+        reached = running >= (uniform * total)[..., None]
+        index = lax.broadcasted_iota(default_int(), reached.shape, reached.ndim - 1)
+        index = jnp.min(jnp.where(reached, index, reached.shape[-1] - 1), axis=-1)
+    return index, jnp.where(top > -jnp.inf, top + jnp.log(total), -jnp.inf)
+
+
 def _poisson_trial_noise(stream: Stream, shape: Shape) -> PyTree:
     return stream.uniform(shape), stream.uniform(shape)
 
@@ -96,7 +121,7 @@ def poisson(noise: PyTree, rate: Any) -> jax.Array:
         edge = 0.5 - jnp.abs(u)
         k = jnp.floor(rate) + jnp.floor((2 * a / edge + b) * u + rate % 1 + 0.43)
         envelope = (1.1239 + 1.1328 / (b - 3.4)) / (a / edge**2 + b)
-        return large & ((k < 0) | (jnp.log(v * envelope) > poisson_log_prob(k, rate))), k
+        return large & ((k < 0) | (jnp.log(v * envelope) > stirling_poisson_log_prob(k, rate))), k
 
     def climb(state: PyTree) -> PyTree:
         k, term, rest = state
@@ -109,7 +134,12 @@ def poisson(noise: PyTree, rate: Any) -> jax.Array:
     return jnp.where(large, drawn, counted)
 
 
-def poisson_log_prob(k: jax.Array, rate: Any) -> jax.Array:
+def textbook_poisson_log_prob(k: jax.Array, rate: Any) -> jax.Array:
+    return jax.scipy.special.xlogy(k, rate) - rate - gammaln(k + 1)
+
+
+@jax.jit  # so that it can be told by its name in a trace
+def stirling_poisson_log_prob(k: jax.Array, rate: Any) -> jax.Array:
     """For large counts, Stirling's series with the large terms cancelled by hand."""
     n = jnp.maximum(k, 30)
     remainder = (1 / 12 - (1 / 360 - (1 / 1260 - 1 / (1680 * n**2)) / n**2) / n**2) / n
@@ -117,4 +147,4 @@ def poisson_log_prob(k: jax.Array, rate: Any) -> jax.Array:
         2 * rate > n, jnp.log1p(jnp.maximum(rate - n, -n / 2) / n), jnp.log(rate / n)
     )
     large = n * log_ratio + (n - rate) - jnp.log(2 * math.pi * n) / 2 - remainder
-    return jnp.where(k < 30, jax.scipy.special.xlogy(k, rate) - rate - gammaln(k + 1), large)
+    return jnp.where(k < 30, textbook_poisson_log_prob(k, rate), large)

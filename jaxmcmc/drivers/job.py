@@ -18,6 +18,7 @@ from jaxmcmc.kernels.auto import Auto
 from jaxmcmc.kernels.exact import Exact
 from jaxmcmc.kernels.gibbs import innermost
 from jaxmcmc.names import named_leaves, path_name
+from jaxmcmc.planning import make_plan
 
 
 class Job(Struct):
@@ -79,18 +80,15 @@ def make_job(
     dtype: np.dtype | None = None,
 ) -> Job:
     """Trace the user's functions for positions like `template`, whose floats set the default dtype."""
-    kernel = Auto() if kernel is None else kernel
-    require_kernel(kernel, "kernel")
-    leaves = tuple(Leaf(name, x.shape, x.dtype) for name, x in named_leaves(template))
-    if dtype is None:
-        floats = [leaf.dtype for leaf in leaves if is_float(leaf.dtype)]
-        dtype = jnp.result_type(np.float32, *floats) if floats else default_float()
-    whole = Part(jax.tree.structure(template), tuple(range(len(leaves))))
-    target = Target(None, (real,) * len(leaves), None, leaves, whole, whole, dtype)
-    target = target.replace(constraints=_match_constraints(constraints, target))
-    kernel, target = _settle_dtypes(kernel, target, data)
-    if logdensity is not None:
-        target = target.replace(density=stage_density(logdensity, target.template, data, dtype))
+    target = bare_target(template, constraints, dtype)
+    if kernel is None and _declared_integers(target):
+        target = as_declared(target, logdensity, data)
+        kernel = make_plan(target).prepare(target, data)
+    else:
+        kernel = Auto() if kernel is None else kernel
+        require_kernel(kernel, "kernel")
+        kernel, target = _settle_dtypes(kernel, target, data)
+        target = _with_density(target, logdensity, data)
     kernel.check(target)
     for name, setting in named_leaves(kernel):
         if not isinstance(setting, int | float | np.generic | np.ndarray | jax.Array):
@@ -98,6 +96,40 @@ def make_job(
     if keep is None:
         return Job(kernel, target)
     return Job(kernel, target, stage(keep, target.template, name="keep"))
+
+
+def bare_target(template: PyTree, constraints: PyTree, dtype: np.dtype | None) -> Target:
+    """With no density yet, and the dtypes of `template`."""
+    leaves = tuple(Leaf(name, x.shape, x.dtype) for name, x in named_leaves(template))
+    if dtype is None:
+        floats = [leaf.dtype for leaf in leaves if is_float(leaf.dtype)]
+        dtype = jnp.result_type(np.float32, *floats) if floats else default_float()
+    whole = Part(jax.tree.structure(template), tuple(range(len(leaves))))
+    target = Target(None, (real,) * len(leaves), None, leaves, whole, whole, dtype)
+    return target.replace(constraints=_match_constraints(constraints, target))
+
+
+def as_declared(target: Target, logdensity: Callable[..., Any] | None, data: PyTree) -> Target:
+    """The full target, in which only the leaves that are declared so are discrete."""
+    return _with_density(_retyped(target, _declared_integers(target)), logdensity, data)
+
+
+def _with_density(target: Target, logdensity: Callable[..., Any] | None, data: PyTree) -> Target:
+    if logdensity is None:
+        return target
+    return target.replace(density=stage_density(logdensity, target.template, data, target.dtype))
+
+
+def _declared_integers(target: Target) -> set[int]:
+    return {i for i, c in enumerate(target.constraints) if isinstance(c, Integer)}
+
+
+def _retyped(target: Target, discrete: set[int]) -> Target:
+    def typed(index: int, leaf: Leaf) -> Leaf:
+        whole = leaf.dtype if leaf.dtype == bool else default_int()
+        return leaf._replace(dtype=whole if index in discrete else target.dtype)
+
+    return target.replace(leaves=tuple(typed(*each) for each in enumerate(target.leaves)))
 
 
 def _match_constraints(constraints: PyTree, target: Target) -> tuple[Constraint, ...]:
@@ -122,15 +154,11 @@ def _match_constraints(constraints: PyTree, target: Target) -> tuple[Constraint,
 
 def _settle_dtypes(kernel: Kernel, target: Target, data: PyTree) -> tuple[Kernel, Target]:
     """A leaf is discrete if it is declared so, or if its block draws integers."""
-    declared = {i for i, c in enumerate(target.constraints) if isinstance(c, Integer)}
+    declared = _declared_integers(target)
     free = {i for i, c in enumerate(target.constraints) if type(c) is Constraint}
 
     def prepare(discrete: set[int]) -> tuple[Kernel, Target]:
-        def typed(index: int, leaf: Leaf) -> Leaf:
-            whole = leaf.dtype if leaf.dtype == bool else default_int()
-            return leaf._replace(dtype=whole if index in discrete else target.dtype)
-
-        retyped = target.replace(leaves=tuple(typed(*each) for each in enumerate(target.leaves)))
+        retyped = _retyped(target, discrete)
         return kernel.prepare(retyped, data), retyped
 
     # The user's functions may index with one whole-number start and do float arithmetic on another.

@@ -13,13 +13,8 @@ from jaxmcmc.core.target import Point, Target, conform, is_whole
 from jaxmcmc.dist.law import Law, as_law, key_template
 
 
-class Exact(NaturalKernel):
-    """A draw that needs no density and is always accepted."""
-
-    fn: Any
-
-    def check(self, target: Target) -> None:
-        pass
+class Direct(NaturalKernel):
+    """A kernel that neither reads nor leaves behind the joint density at its point."""
 
     def locate(self, target: Target, value: PyTree, lp: Any = None) -> Point:
         return Point(value)
@@ -31,6 +26,15 @@ class Exact(NaturalKernel):
         value = cast(value, target)
         valid = valid & target.contains(value)
         return Point(select(valid, value, point.x)), Info(None, {"invalid": ~valid}, {})
+
+
+class Exact(Direct):
+    """A draw that needs no density and is always accepted."""
+
+    fn: Any
+
+    def check(self, target: Target) -> None:
+        pass
 
 
 class Conditional(Exact):

@@ -12,7 +12,7 @@ from jaxmcmc.core.kernel import Info, Kernel, NaturalKernel, Plan, Tuner, Window
 from jaxmcmc.core.noise import Stream
 from jaxmcmc.core.struct import static
 from jaxmcmc.core.target import Part, Point, Target
-from jaxmcmc.kernels.exact import Exact
+from jaxmcmc.kernels.exact import Direct
 
 Name = str | tuple[str, ...]
 
@@ -85,7 +85,7 @@ class Gibbs(NaturalKernel):
         last: Kernel = self
         while isinstance(last, Gibbs):
             last = last.kernels[-1]
-        return Point(value) if isinstance(last, Exact) else super().locate(target, value, lp)
+        return Point(value) if isinstance(last, Direct) else super().locate(target, value, lp)
 
     def noise(self, target: Target, stream: Stream, tuning: PyTree) -> PyTree:
         return [k.noise(block, stream, t) for (k, block), t in zip(self.blocks(target), tuning)]

@@ -1,0 +1,1 @@
+"""What can be proved about a density from its trace alone, whatever the data."""
