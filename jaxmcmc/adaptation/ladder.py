@@ -146,8 +146,9 @@ def _surveyed(
     if (old := ladder.bulk) is not None:
         new = Moments.of(cold.reshape(-1, size), jnp.ones_like(old.weight), False)
         # Chains that have yet to move say only that the target is narrower than their steps.
-        new = new.replace(covariance=jnp.maximum(new.covariance, old.covariance / 100))
-        bulk = old.replace(weight=old.weight * 0.6).merge(new)
+        new = new.replace(covariance=jnp.maximum(new.covariance, old.covariance / 1000))
+        recent = jnp.minimum(old.covariance, 30 * new.covariance)
+        bulk = Moments(0.6 * old.weight, old.mean, recent).merge(new)
         sound = jnp.all(jnp.isfinite(bulk.covariance) & (bulk.covariance > 0))
         ladder = ladder.replace(bulk=select(searching & sound, bulk, old))
     if ladder.atlas is None:

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxmcmc.adaptation.walk import WalkTuner, WalkTuning, initial_tuning
+from jaxmcmc.adaptation.walk import WalkTuner, initial_tuning
 from jaxmcmc.core.arrays import PyTree
 from jaxmcmc.core.kernel import Info, Plan, Tuner, Window
 from jaxmcmc.core.noise import Stream
@@ -19,7 +19,6 @@ class Partners(Struct):
 
     places: jax.Array
     """On the unconstrained scale, newest first."""
-    gathered: jax.Array
     gamma: jax.Array
     """The usual multiple of a difference between two partners."""
     walk: Any
@@ -27,9 +26,10 @@ class Partners(Struct):
 
     @classmethod
     def initial(cls, target: Target) -> "Partners":
-        places = jnp.zeros((min(max(512, 32 * target.size), 2048), target.size), target.dtype)
+        shape, zero = (min(max(512, 32 * target.size), 2048), target.size), jnp.uint32(0)
+        places = Stream((zero, zero), 0, target.dtype).normal(shape)
         gamma = jnp.asarray(2.38 / math.sqrt(2 * target.size), target.dtype)
-        return cls(places, jnp.asarray(False), gamma, initial_tuning(target))
+        return cls(places, gamma, initial_tuning(target))
 
 
 class PartnerTuner(Tuner):
@@ -73,11 +73,10 @@ class PartnerTuner(Tuner):
         excess = (taken - tried * (0.234 + 0.2 / target.size)) / (tried + 10)
         gamma = jnp.clip(shared.gamma * jnp.exp(2 * excess), 0.01 / math.sqrt(target.size), 2)
         places = _renewed(shared.places, x, window.done)
-        return Partners(places, jnp.asarray(True), gamma, walk), scratch
+        return Partners(places, gamma, walk), scratch
 
     def finish(self, target: Target, shared: Partners) -> Partners:
-        walk: WalkTuning = self.walker.finish(target, shared.walk)
-        return shared.replace(walk=walk)
+        return shared.replace(walk=self.walker.finish(target, shared.walk))
 
 
 def _renewed(places: jax.Array, seen: jax.Array, done: jax.Array) -> jax.Array:

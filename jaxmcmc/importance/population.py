@@ -17,7 +17,7 @@ from jaxmcmc.modes.path import value_after
 from jaxmcmc.problems import Flags, Problem, find_problems
 
 MOST_MOVES = 512
-_PILOTS, _PILOT_ROUNDS = 8, 5
+_PILOTS, _PILOT_ROUNDS = 8, 4
 
 
 class Mixing(Struct):
@@ -100,7 +100,7 @@ def mix(job: Job, seed: Seed, values: PyTree, tuning: PyTree, each: Any) -> tupl
         points, faults = lax.fori_loop(mixing.moves, moves, move_all, (points, mixing.faults))
         # Independent draws are twice the variance apart. Separated modes stall sooner.
         distance = jnp.mean((table(points.x) - origin) ** 2, axis=0)
-        mixed = (distance > 1.6 * variance) | (distance < 1.25 * before) | (variance == 0)
+        mixed = (distance > 1.4 * variance) | (distance < 1.25 * before) | (variance == 0)
         mixed = jnp.all(mixed) & jnp.any(distance > 0)
         return points, Mixing(moves, jnp.int32(len(origin)), faults, mixed), distance
 

@@ -16,20 +16,22 @@ from jaxmcmc.core.kernel import Kernel, cast
 from jaxmcmc.core.noise import CHECKING, STARTING, Seed, Stream
 from jaxmcmc.core.shards import shardwise
 from jaxmcmc.core.struct import Struct, is_valid
+from jaxmcmc.core.target import Target
 from jaxmcmc.drivers.job import Job, make_job
 from jaxmcmc.importance.population import MOST_MOVES, Mixing, mix, over_particles, retune
 from jaxmcmc.importance.result import ImportanceResult, fault_problems
 from jaxmcmc.importance.weigher import MAX_PROPOSALS, Weigher, blame_data, spoil, weighing
 from jaxmcmc.importance.weights import normalise, resample, shuffle
 from jaxmcmc.modes.atlas import Atlas
+from jaxmcmc.modes.bridge import optimal_bridge
 from jaxmcmc.modes.path import require_temperable, tempered, tilt
-from jaxmcmc.modes.search import search
+from jaxmcmc.modes.search import MOST_EFFORT, search, surprises
 from jaxmcmc.problems import Problem, warn
 
 MOST_STAGES = 1000
 _KEPT = 0.6
 """Each stage's weights keep this share of the particles' effective number."""
-_JUMPS, _JUMP_TRIES = 4, 3
+_JUMPS, _JUMP_TRIES = 3, 7
 _ENOUGH = 100
 
 
@@ -153,11 +155,12 @@ class _Stage(Struct):
 def _smc(job: Job, weigher: Weigher, particles: int) -> SMCResult:
     target, law, dtype = job.target, weigher.law, weigher.dtype
     seed, numbers = weigher.reseeded(STARTING).seed, jnp.arange(particles, dtype=jnp.int32)
-    each = functools.partial(over_particles, batch=weigher.batch_size(particles))
+    batch = weigher.batch_size(particles)
+    each = functools.partial(over_particles, batch=batch)
     weigh = jax.jit(each(lambda value: tilt(target, law, value)))
 
     def advance(stage: _Stage) -> _Stage:
-        stream, atlas = Stream(seed, stage.number, dtype), stage.atlas
+        stream = Stream(seed, stage.number, dtype)
         gap = _next_gap(stage.tilts, 1 - stage.beta)
         beta = jnp.where(gap < 1 - stage.beta, stage.beta + gap, 1)
         weights, log_total = normalise(gap * stage.tilts)
@@ -166,12 +169,7 @@ def _smc(job: Job, weigher: Weigher, particles: int) -> SMCResult:
         rung = job.replace(target=tempered(target, law, beta))
         tuning = retune(rung, stream.seed(), values, stage.tuning)
         values, mixing = mix(rung, stream.seed(), values, tuning, each)
-        if atlas is not None:
-            visits, scouts = min(2 + particles // 1000, 16), min(8 + particles // 100, 300)
-            picked = take(values, stream.seed((visits,))[0] % particles)
-            starts, scouting = jax.vmap(target.unconstrain)(picked), jnp.where(beta < 1, 0, scouts)
-            atlas = search(target, atlas, stream.seed(), starts, visits, scouting)
-        return _Stage(
+        stage = _Stage(
             values,
             weigh(values)[0],
             beta,
@@ -180,9 +178,10 @@ def _smc(job: Job, weigher: Weigher, particles: int) -> SMCResult:
             stage.variance + jnp.maximum(1 / ess - 1 / particles, 0),
             jnp.minimum(stage.ess, ess),
             tuning,
-            atlas,
+            stage.atlas,
             mixing,
         )
+        return stage.replace(atlas=stage.atlas and _search(target, stage, stream, batch))
 
     def unfinished(stage: _Stage) -> jax.Array:
         return (stage.beta < 1) & (stage.number < MOST_STAGES) & (stage.ess > 0)
@@ -233,6 +232,21 @@ def _next_gap(tilts: jax.Array, room: jax.Array) -> jax.Array:
     return jnp.where(keeps(room), room, jnp.exp(lax.fori_loop(0, 16, halve, ends)[0]))
 
 
+def _search(target: Target, stage: _Stage, stream: Stream, batch: int) -> Atlas:
+    """Climb from a few particles, and at the end send out scouts, all in proportion to the job."""
+    assert stage.atlas
+    particles, last = len(stage.tilts), stage.beta == 1
+    share = particles / target.size**2  # a climb costs about as much as size² particles' moves
+    visits, due = min(1 + int(share / 8), 2 + particles // 1000, 16), math.ceil(2 / share)
+    picked = take(stage.values, stream.seed((min(particles, batch, 2048),))[0] % particles)
+    rows = jax.vmap(target.unconstrain)(picked)
+    starts = rows[:visits].at[0].set(rows[jnp.argmax(surprises(target, stage.atlas, rows))])
+    visits = jnp.where(last | (stage.number % due == 0), visits, 0)
+    scouts = jnp.where(last, min(max(4, int(share)), 300), 0)
+    effort = min(2**10 * particles, MOST_EFFORT)
+    return search(target, stage.atlas, stream.seed(), starts, visits, scouts, effort)
+
+
 def _jump(job: Job, seed: Seed, stage: _Stage, each: Any) -> _Stage:
     """Restore the weights of modes that the heat had starved, and bridge to the evidence."""
     target, atlas, numbers = job.target, stage.atlas, jnp.arange(len(stage.tilts))
@@ -244,10 +258,11 @@ def _jump(job: Job, seed: Seed, stage: _Stage, each: Any) -> _Stage:
         def jump(number: jax.Array, value: PyTree) -> PyTree:
             return atlas.jump(target, Stream(own, number, target.dtype), value, _JUMP_TRIES)
 
-        values, _, bridges = each(jump)(numbers, values)
-        return values, bridges.summed(0)
+        values, _, log_weights = each(jump)(numbers, values)
+        return values, log_weights
 
-    values, bridges = lax.scan(jump_all, stage.values, jnp.arange(_JUMPS))
-    estimate, variance = take(bridges, -1).estimate(float(len(numbers)))
+    values, log_weights = lax.scan(jump_all, stage.values, jnp.arange(_JUMPS))
+    drawn, held = log_weights[:, :, 1:].ravel(), log_weights[-1, :, 0]
+    estimate, variance = optimal_bridge(drawn, held, stage.log_evidence)
     bridged = stage.replace(log_evidence=estimate, variance=variance)
     return select(variance < stage.variance, bridged, stage).replace(values=values)

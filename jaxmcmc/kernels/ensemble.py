@@ -18,8 +18,6 @@ from jaxmcmc.kernels.walk import RandomWalk
 
 _HOPS = 0.1
 """The share of differences that are taken whole, which leads from one mode to another."""
-_JITTER = 0.05
-"""Of a random walk's step. It reaches the directions that the partners do not span."""
 
 
 class Proposal(NamedTuple):
@@ -57,19 +55,16 @@ class Ensemble(Kernel):
         return PartnerTuner(self, WalkTuner(RandomWalk()))
 
     def noise(self, target: Target, stream: Stream, tuning: Partners) -> Proposal:
-        step, log_uniform = RandomWalk().noise(target, stream, tuning.walk)
-        kind, size = stream.uniform(), stream.uniform()
+        kind, size, log_uniform = stream.uniform(), stream.uniform(), stream.log_uniform()
         first, second = (tuning.places[word % len(tuning.places)] for word in stream.seed())
-        stretching = tuning.gathered & (kind < self.stretch)
-        hopping = size < _HOPS
+        stretching, hopping = kind < self.stretch, size < _HOPS
         gamma = jnp.where(hopping, 1, tuning.gamma * (0.7 + size / 2))
-        shift = jnp.where(tuning.gathered, gamma * (first - second) + _JITTER * step, step)
+        shift = gamma * (first - second) + _jitter(stream, tuning.walk.root)
         # The classic limit of 2 is too bold in many dimensions.
         limit = 1 + min(1, 3 / math.sqrt(target.size))
         factor = jnp.where(stretching, ((limit - 1) * size + 1) ** 2 / limit, 1)
-        usual = tuning.gathered & ~stretching & ~hopping
         log_correction = (target.size - 1) * jnp.log(factor)
-        shift = jnp.where(stretching, 0, shift)
+        shift, usual = jnp.where(stretching, 0, shift), ~stretching & ~hopping
         return Proposal(factor, first, shift, log_correction, log_uniform, usual)
 
     def move(
@@ -77,3 +72,11 @@ class Ensemble(Kernel):
     ) -> tuple[Point, Info]:
         x = point.x + (noise.factor - 1) * (point.x - noise.pivot) + noise.shift
         return accept(noise.log_uniform, point, target.evaluate(x), noise.log_correction)
+
+
+def _jitter(stream: Stream, root: jax.Array) -> jax.Array:
+    """A short step along one of a random walk's axes, to reach what the partners do not span."""
+    axis, length = stream.seed()[0] % len(root), stream.uniform() - 0.5
+    if root.ndim == 2:
+        return length * root.T[axis]
+    return jnp.where(jnp.arange(len(root), dtype=axis.dtype) == axis, length * root, 0)

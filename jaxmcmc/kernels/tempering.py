@@ -157,7 +157,8 @@ class Tempering(NaturalKernel):
 
         cold, lp, across = take(values, -1), lps[-1], take(Bridge.empty(1, target.dtype), 0)
         if ladder.atlas is not None:
-            jumped = ladder.atlas.jump(target, stream, cold, _JUMP_TRIES)
+            *chosen, log_weights = ladder.atlas.jump(target, stream, cold, _JUMP_TRIES)
+            jumped = (*chosen, Bridge.of(log_weights[1:], log_weights[0]))
             cold, lp, across = select(ladder.atlas.count > 0, jumped, (cold, lp, across))
             values = jax.tree.map(lambda x, last: x.at[-1].set(last), values, cold)
         along = Bridge.of((gaps * tilts[:-1])[:, None], gaps * tilts[1:])

@@ -18,7 +18,6 @@ from jaxmcmc.core.target import Target
 from jaxmcmc.hamiltonian.dynamics import why_no_gradient
 from jaxmcmc.hamiltonian.metric import Metric
 from jaxmcmc.importance.weights import usable
-from jaxmcmc.modes.bridge import Bridge
 
 MOST_MODES = 48
 _NEGLIGIBLE = 25.0
@@ -77,10 +76,10 @@ class Atlas(Struct):
 
     def jump(
         self, target: Target, stream: Stream, value: PyTree, tries: int
-    ) -> tuple[PyTree, jax.Array, Bridge]:
+    ) -> tuple[PyTree, jax.Array, jax.Array]:
         """Choose among `value` and fresh draws by their importance weights, which is exact.
 
-        Returns the choice, its log density, and the terms of a bridge from here to the target.
+        Returns the choice, its log density, and the log weights of `value` and of each draw.
         """
         # The masses are rough, so light modes are proposed more often than they seem to deserve.
         log_shares = jax.nn.log_softmax(0.7 * (self.modes.log_mass - self.modes.log_mass[0]))
@@ -100,4 +99,4 @@ class Atlas(Struct):
         chosen = jnp.argmax(usable(log_ratios) - jnp.log(-stream.log_uniform((tries + 1,))))
         chosen = jnp.where(jnp.isfinite(log_ratios[0]), chosen, 0)
         value = select(chosen > 0, target.constrain(rows[chosen])[0], value)
-        return value, points.lp[chosen], Bridge.of(log_ratios[1:], log_ratios[0])
+        return value, points.lp[chosen], log_ratios

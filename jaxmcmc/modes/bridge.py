@@ -1,9 +1,9 @@
-"""The ratio of two laws' normalising constants, from draws of both.
+"""The ratio of two laws' normalising constants, from draws of both (Meng and Wong 1996).
 
-With r the ratio of their densities, it is E_first[sqrt(r)] / E_second[1 / sqrt(r)]: the geometric
-bridge of Meng and Wong (1996). Both terms have finite variance, whatever the two laws' tails.
+Throughout, r is the second law's unnormalised density over the first's.
 """
 
+import math
 from typing import Any
 
 import jax
@@ -12,10 +12,14 @@ import numpy as np
 
 from jaxmcmc.core.arrays import namespace
 from jaxmcmc.core.struct import Struct
+from jaxmcmc.importance.weights import usable
 
 
 class Bridge(Struct):
-    """Sums of those two terms, as exp(peak) * total, with a last axis for the two."""
+    """Running sums for E_first[sqrt(r)] / E_second[1 / sqrt(r)], whose terms have finite variance.
+
+    Each is exp(peak) * total, and the last axis holds the two.
+    """
 
     peak: Any
     total: Any
@@ -53,3 +57,22 @@ class Bridge(Struct):
             # The product of the two means is the square of the laws' Bhattacharyya overlap.
             variance = 2 * abs(xp.expm1(2 * xp.log(count) - first - second)) / count
             return first - second, xp.where(variance >= 0, variance, np.inf)
+
+
+def optimal_bridge(
+    at_first: jax.Array, at_second: jax.Array, guess: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """The most precise log ratio and its variance, where every draw's log r is at hand."""
+    odds = math.log(len(at_second) / len(at_first))
+
+    def terms(log_ratio: jax.Array) -> tuple[jax.Array, jax.Array]:
+        first, second = (usable(x) - log_ratio + odds for x in (at_first, at_second))
+        return jax.nn.sigmoid(first), jax.nn.sigmoid(-second)
+
+    def refine(_: int, log_ratio: jax.Array) -> jax.Array:
+        first, second = terms(log_ratio)
+        return log_ratio + jnp.log(jnp.sum(first) / jnp.sum(second))
+
+    estimate = jax.lax.fori_loop(0, 12, refine, guess)
+    first, second = (jnp.var(x) / jnp.mean(x) ** 2 / len(x) for x in terms(estimate))
+    return estimate, first + second

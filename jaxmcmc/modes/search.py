@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jaxmcmc.adaptation.fisher import fit_metric
@@ -15,6 +16,7 @@ from jaxmcmc.hamiltonian.metric import Metric
 from jaxmcmc.importance.weights import normalise, usable
 from jaxmcmc.modes.atlas import Atlas, Mode
 
+MOST_EFFORT = 2**23
 _CLIMBS = 24
 _STRIDES = (0.0, 1 / 256, 1 / 32, 1 / 8, 1 / 3, 1.0, 3.0, 10.0)
 _WIDTHS, _UNITS = (3.0, 1000.0), (2.0, 200.0)
@@ -22,16 +24,25 @@ _WIDTHS, _UNITS = (3.0, 1000.0), (2.0, 200.0)
 
 
 def search(
-    target: Target, atlas: Atlas, seed: Seed, starts: jax.Array, visits: Any, scouts: Any
+    target: Target,
+    atlas: Atlas,
+    seed: Seed,
+    starts: jax.Array,
+    visits: Any,
+    scouts: Any,
+    effort: int = MOST_EFFORT,
 ) -> Atlas:
-    """Climb from the first `visits` unconstrained `starts`, and then from what `scouts` find."""
+    """Climb from the first `visits` unconstrained `starts`, and then from what `scouts` find.
+
+    Each scout computes about `effort` numbers at most.
+    """
 
     def expedition(index: jax.Array, atlas: Atlas) -> Atlas:
         stream = Stream(seed, index, target.dtype)
         home = take(atlas.modes, (stream.uniform() * atlas.count.astype(target.dtype)).astype(int))
         scouting = (index >= visits) & (atlas.count > 0)
         route, fallback = stream.seed(), starts[index % len(starts)]
-        x = lax.cond(scouting, lambda: _scout(target, atlas, home, route), lambda: fallback)
+        x = lax.cond(scouting, lambda: _scout(target, atlas, home, route, effort), lambda: fallback)
         # Starting narrow keeps the climb within the basin that it starts in.
         metric = Metric.identity(target.size, target.dtype).replace(scale=home.metric.scale / 50)
         start = Mode(x, metric, home.log_mass)
@@ -40,7 +51,14 @@ def search(
     return lax.fori_loop(0, visits + scouts, expedition, atlas)
 
 
-def _scout(target: Target, atlas: Atlas, home: Mode, seed: Seed) -> jax.Array:
+def surprises(target: Target, atlas: Atlas, rows: jax.Array) -> jax.Array:
+    """How much of the fall from the summit that the atlas expects at each row does not happen."""
+    summit = jnp.max(jax.vmap(lambda mode: mode.log_mass - mode.log_volume)(atlas.modes))
+    actual, expected = jax.vmap(target.evaluate)(rows).logdensity, atlas.log_density(rows)
+    return usable((actual - expected) / (summit + target.size - expected))
+
+
+def _scout(target: Target, atlas: Atlas, home: Mode, seed: Seed, effort: int) -> jax.Array:
     """Of many points at about one distance from `home`, the one that the atlas explains worst.
 
     A narrow mode's basin is a tiny share of that shell, and a climb from each point would be slow.
@@ -49,10 +67,9 @@ def _scout(target: Target, atlas: Atlas, home: Mode, seed: Seed) -> jax.Array:
     assert target.density is not None
     trace = target.density.trace
     batch = min(256, max(4, 2**20 // max(trace.largest, size)))
-    affordable = min(2**23 // (trace.work + 30 * size + size**2), 64 * 4 ** min(size, 5))
+    affordable = min(effort // (trace.work + 30 * size + size**2), 64 * 4 ** min(size, 5))
     kind, distance, luck = Stream(seed, 0, dtype).uniform((3,))
     near, far = jnp.log(jnp.where(kind < 0.5, *jnp.asarray([_WIDTHS, _UNITS], dtype)))
-    summit = jnp.max(jax.vmap(lambda mode: mode.log_mass - mode.log_volume)(atlas.modes)) + size
 
     def survey(index: jax.Array, best: PyTree) -> PyTree:
         stream = Stream(seed, index + 1, dtype)
@@ -60,8 +77,7 @@ def _scout(target: Target, atlas: Atlas, home: Mode, seed: Seed) -> jax.Array:
         steps = stream.normal((batch, size))
         steps *= radii * lax.rsqrt(jnp.sum(steps**2, axis=1, keepdims=True))
         rows = jnp.where(kind < 0.5, home.place(steps), home.centre[None] + steps)
-        actual, expected = jax.vmap(target.evaluate)(rows).logdensity, atlas.log_density(rows)
-        surprise = usable((actual - expected) / (summit - expected))
+        surprise = surprises(target, atlas, rows)
         # Where the atlas fits the tails badly, surprise misleads, so some scouts ignore it.
         surprise = jnp.where((luck < 0.2) & (surprise > -jnp.inf), 0, surprise)
         top = jnp.argmax(surprise)
@@ -80,7 +96,7 @@ def _climb(target: Target, atlas: Atlas, start: Mode, seed: Seed) -> Mode:
         return jax.vmap(lambda x: target.evaluate(x, gradient))(rows)
 
     def refit(state: PyTree) -> PyTree:
-        step, _, mode, *_ = state
+        step, patience, mode, *_ = state
         normals = Stream(seed, step, dtype).normal((pairs, size))
         points = evaluate(mode.place(jnp.concatenate([normals, -normals])), True)
         sound = jnp.isfinite(points.logdensity) & jnp.all(jnp.isfinite(points.gradient), axis=1)
@@ -103,12 +119,16 @@ def _climb(target: Target, atlas: Atlas, start: Mode, seed: Seed) -> Mode:
             line[jnp.where(remaining < 1, _STRIDES.index(1), best)], metric, mode.log_mass
         )
         change = jnp.abs(fitted.log_volume - mode.log_volume) / math.sqrt(size)
+        # Only a normal mode settles exactly. Any other wavers, so it gets a few steps once close.
         settled = (remaining < 0.05) & (change < 0.15) | (count == 0)
-        return step + 1, settled, fitted, mode, points.x, points.logdensity
+        patience = jnp.where(
+            settled, 0, patience - ((remaining < 1) & (change < 0.6)).astype(np.int32)
+        )
+        return step + 1, patience, fitted, mode, points.x, points.logdensity
 
     rows = jnp.zeros((2 * pairs, size), dtype)
-    first = (jnp.int32(0), jnp.asarray(False), start, start, rows, rows[:, 0])
-    *_, mode, rows, actual = lax.while_loop(lambda s: (s[0] < _CLIMBS) & ~s[1], refit, first)
+    first = (jnp.int32(0), jnp.int32(3), start, start, rows, rows[:, 0])
+    *_, mode, rows, actual = lax.while_loop(lambda s: (s[0] < _CLIMBS) & (s[1] > 0), refit, first)
 
     log_weights = actual - mode.log_prob(rows) - math.log(len(rows))
     unexplained = jnp.log1p(-jnp.exp(jnp.minimum(atlas.log_density(rows) - actual, 0)))
