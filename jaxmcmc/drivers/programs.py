@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmcmc.core.arrays import PyTree, bytes_of, take, template_of
-from jaxmcmc.core.kernel import Plan, Window
+from jaxmcmc.core.kernel import Kernel, Plan, Window
 from jaxmcmc.core.noise import Stream
 from jaxmcmc.core.staging import by_value, stage
 from jaxmcmc.drivers import phases
@@ -19,7 +19,6 @@ from jaxmcmc.drivers.job import Job
 from jaxmcmc.drivers.loop import advance, block_length, over_chains, rows_per_block
 from jaxmcmc.drivers.phases import Warmup
 from jaxmcmc.kernels.audit import audit, has_conditionals
-from jaxmcmc.kernels.gibbs import innermost
 
 _CACHED_JOBS = 32
 _CHUNK_BYTES = {True: 2**22, False: 2**26}  # by whether the device is a CPU
@@ -216,10 +215,18 @@ def _begin_all(job: Job, positions: PyTree) -> PyTree:
     return *phases.begin_chains(job, positions), job.kernel.init(job.target)
 
 
+def _has_custom_kernel(tree: PyTree) -> bool:
+    nodes = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, Kernel))
+    return any(
+        not type(node).__module__.startswith("jaxmcmc.") or _has_custom_kernel(vars(node))
+        for node in nodes
+        if isinstance(node, Kernel)
+    )
+
+
 def _custom_behaviour(job: Job) -> Hashable:
     """What the user's own kernels compute today: like a density, they may read a global."""
-    kernels = [kernel for kernel, _ in innermost(job.kernel, job.target)]
-    if all(type(kernel).__module__.startswith("jaxmcmc.") for kernel in kernels):
+    if not _has_custom_kernel(job.kernel):
         return None
 
     def rehearse(word: jax.Array, position: PyTree, job: Job) -> PyTree:
