@@ -1,4 +1,4 @@
-"""Tuning parallel tempering: the reference, the modes, the rungs' spacing and each rung's kernel."""
+"""Tuning a ladder: the reference, the modes, the rungs' spacing and each rung's kernel."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""Gathering an ensemble: a tuned walk spreads the walkers, and their recent places become partners."""
+"""Gathering an ensemble: a tuned walk spreads the walkers, and their places become partners."""
 
 import math
 from typing import Any

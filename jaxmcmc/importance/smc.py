@@ -79,7 +79,7 @@ class SMCResult(ImportanceResult):
             yield Problem(
                 "ess",
                 f"At one stage the effective sample size (ESS) was {self.ess:.0f}, and should be "
-                f"at least {_ENOUGH}. Use more particles, or a proposal within the target's support.",
+                f"at least {_ENOUGH}. Use more particles, or a proposal closer to the target.",
             )
         if not self.mixing.mixed:
             yield Problem(

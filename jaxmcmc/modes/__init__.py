@@ -1,1 +1,1 @@
-"""What `Tempering` and `smc` share: the tempered path, the modes that are known, and the evidence."""
+"""What `Tempering` and `smc` share: the tempered path, the known modes, and the evidence."""

@@ -94,7 +94,7 @@ class Replicas(Reporting):
             return
         advice = (
             f"Swaps between rungs {np.argmin(rates)} and {np.argmin(rates) + 1} succeed "
-            f"{np.min(rates):.0%} of the time: use more rungs, a longer warmup or a closer reference."
+            f"{np.min(rates):.0%} of the time: use more rungs, or a closer reference."
             if np.min(rates) < 0.2
             else "Take more draws (`thin` saves memory), or use a kernel that mixes faster."
         )

@@ -1,0 +1,102 @@
+import jax
+import jax.numpy as jnp
+import mixtures
+import numpy as np
+import pytest
+from jax.scipy.stats import poisson
+
+import jaxmcmc as mc
+
+pytestmark = pytest.mark.filterwarnings("error::jaxmcmc.SamplingWarning")
+
+KEY = jax.random.key(0)
+
+
+def assert_weights(draws, data):
+    shares, weights = mixtures.membership(draws, data).mean(0), data["weights"]
+    assert np.all(abs(shares - weights) < 4 * np.sqrt(weights * (1 - weights) / len(draws)))
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_twenty_dimensions(seed):
+    data, proposal = mixtures.unequal_pair(20), mc.dist.Normal(np.zeros(20), 5)
+    result = mc.smc(jax.random.key(seed), mixtures.logdensity, proposal, particles=1000, data=data)
+    assert result.draws.shape == (1000, 20) and result.draws.dtype == np.float64
+    assert_weights(result.draws, data)
+    assert abs(result.log_evidence) < 4 * result.log_evidence_error < 0.02
+    assert "stages" in str(result.summary())
+
+
+def constrained(seed, data):
+    proposal = {"x": mc.dist.Normal(np.zeros(2), 15), "rate": mc.dist.Normal(0, 30)}
+    model = {"data": data, "constraints": {"rate": mc.constraints.positive}}
+    key, kernel = jax.random.key(seed), mc.RandomWalk()
+    return mc.smc(key, mixtures.half_positive, proposal, particles=2000, kernel=kernel, **model)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_scattered_modes_from_a_proposal_that_breaks_the_constraint(seed):
+    data = mixtures.scattered(seed)
+    data["means"][:, 2] /= 8
+    result = constrained(seed, data)
+    assert_weights(mixtures.flattened(result.draws), data)
+    assert abs(result.log_evidence) < 0.02
+
+
+def test_the_same_bits_and_no_compiling_for_new_data(compiling):
+    first = constrained(0, mixtures.mixture(np.eye(4, 3), [1] * 4, [0.25] * 4))
+    with compiling() as done:
+        other = constrained(0, mixtures.mixture(np.eye(4, 3), [1] * 4, [0.5] * 4))
+        again = constrained(0, mixtures.mixture(np.eye(4, 3), [1] * 4, [0.25] * 4))
+    assert not done and np.array_equal(first.draws["x"], again.draws["x"])
+    assert other.log_evidence == pytest.approx(np.log(2), abs=0.05)
+
+
+def test_no_valid_weight_is_an_error():
+    with pytest.raises(ValueError, match=r"None of the 2,000 particles.*NaN in data"):
+        constrained(0, mixtures.mixture(np.eye(4, 3), [np.nan] * 4, [0.25] * 4))
+
+
+def counts(key, rate, reach=10):
+    """Integers have no gradient, so the stages alone give the evidence."""
+
+    def step(key, k, data):
+        return k + jax.random.randint(key, (), -reach, reach + 1)
+
+    options = {"kernel": mc.MetropolisHastings(step, symmetric=True), "data": rate}
+    proposal = mc.dist.Categorical(logits=np.zeros(200))
+    return mc.smc(key, poisson.logpmf, proposal, particles=500, **options)
+
+
+def test_the_evidence_is_unbiased_over_a_batch_of_traced_runs():
+    results = jax.jit(jax.vmap(counts, (0, None)))(jax.random.split(KEY, 49), 40.0)
+    assert results.draws.dtype.kind == "i" and not results.problems
+    for x, mean in (
+        (np.exp(results.log_evidence), 1),
+        (np.mean(results.draws, axis=1), 40),
+        (np.mean((results.draws - 40) ** 2, axis=1), 40),
+    ):
+        assert abs(x.mean() - mean) < 4 * x.std() / 7
+    assert 0.7 < results.log_evidence.std() / results.log_evidence_error.mean() < 1.5
+
+
+def test_a_kernel_that_does_not_move_is_reported():
+    with pytest.warns(mc.SamplingWarning, match="Poor mixing"):
+        counts(KEY, 40.0, reach=0)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"kernel": mc.Conditional(lambda x: mc.dist.Normal(0, 1))}, "whatever the temperature"),
+        ({"kernel": mc.Tempering()}, "already tempers"),
+        ({"kernel": "NUTS"}, "must be a kernel"),
+        ({"particles": 1}, "at least 2"),
+        ({"particles": 2 * 10**9}, "fewer particles"),
+        ({"proposal": mc.dist.Poisson(3.0)}, "draws int"),
+    ],
+)
+def test_refusals(options, message):
+    options = {"proposal": mc.dist.Normal(0, 1), "particles": 100} | options
+    with pytest.raises((TypeError, ValueError), match=message):
+        mc.smc(KEY, lambda x: -jnp.square(x), **options)
