@@ -23,8 +23,13 @@ def fisher_scales(x_variance: jax.Array, score_variance: jax.Array, most: Any) -
     return jnp.sqrt(x_sd * jnp.minimum(jax.lax.rsqrt(score_variance), most * x_sd))
 
 
-def fit_metric(x: jax.Array, score: jax.Array, count: jax.Array, most: Any, old: Metric) -> Metric:
-    """From centred rows, scaled so that `x.T @ x` is a covariance, and worth `count` draws."""
+def fit_metric(
+    x: jax.Array, score: jax.Array, count: jax.Array, most: Any, old: Metric, doubt: Any = 0
+) -> Metric:
+    """From centred rows, scaled so that `x.T @ x` is a covariance, and worth `count` draws.
+
+    `doubt` is added to the diagonals of both correlation matrices, roughly.
+    """
     scale = fisher_scales(jnp.sum(x**2, axis=0), jnp.sum(score**2, axis=0), most)
     scale = jnp.where(jnp.isfinite(scale) & (scale > 0), scale, old.scale)
     z, force = x / scale, score * scale
@@ -36,6 +41,7 @@ def fit_metric(x: jax.Array, score: jax.Array, count: jax.Array, most: Any, old:
     ridge = jnp.where(
         count > 2 * rank + 4, jnp.finfo(z.dtype).eps ** 0.75, jnp.sqrt(0.1 * rank / count)
     )
+    ridge = jnp.sqrt(ridge**2 + doubt / 4)
     padding = jnp.broadcast_to(ridge * jnp.eye(rank, dtype=z.dtype), (2, rank, rank))
     z_root, force_root = jnp.linalg.qr(
         jnp.concatenate([jnp.stack(inside), padding], axis=1), mode="r"

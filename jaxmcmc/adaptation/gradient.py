@@ -127,7 +127,7 @@ class GradientTuner(Tuner):
         )
 
         kept = length * jnp.maximum(1, jnp.floor(0.75 * age))
-        history = shared.history.extend(x, score, ~places.behind, repeats, kept)
+        history = shared.history.extend(jnp.stack([x, score]), ~places.behind, repeats, kept)
         final = (shared.closing > 0) | (window.total - window.done < window.total // 10 + length)
         tuning, informed = self._refit(
             target, shared.tuning.replace(step_size=step_size), history, controls, age, final
@@ -152,28 +152,30 @@ class GradientTuner(Tuner):
         final: jax.Array,
     ) -> tuple[Tuning, jax.Array]:
         """Fit the metric and the moves to the history, and say whether it was long enough."""
+        seen = history.digest()
 
         def fit() -> PyTree:
-            rows = history.centred(history.x), history.centred(history.score)
-            return fit_metric(
-                *rows, history.count, jnp.where(age < 3, 100, 4 + 0 * age), tuning.metric
-            )
+            # Near walls only the draws' own covariance says anything, and it needs many of them.
+            doubt = (1 - controls.passing) * target.size / seen.effective
+            most = jnp.where(age < 3, 100, jnp.full_like(age, 4))
+            return fit_metric(seen.x, seen.score, seen.count, most, tuning.metric, doubt)
 
-        metric = lax.cond((age == 0) | (final & (age > 1)), lambda: tuning.metric, fit)
-        centre, variance = history.centre_and_variance()
-        spread = jnp.sqrt(variance / metric.variances)
+        # A large fit costs more than a round, so it waits until the history has grown by 40%.
+        due = (target.size <= 16) | (jnp.floor(2 * jnp.log2(age + 0.01)) > 2 * jnp.log2(age - 0.99))
+        metric = lax.cond((age > 0) & due & ~(final & (age > 1)), fit, lambda: tuning.metric)
+        spread = jnp.sqrt(seen.variance / metric.variances)
         spread = jnp.where(jnp.isfinite(spread) & (spread > 0), spread, 1)
         # The largest of many noisy estimates is too high by about this much.
-        luck = jnp.exp(math.sqrt(math.log(2 * target.size)) * lax.rsqrt(history.count))
-        rate = history.mixing_rate(variance) * luck
-        effective = history.count * jnp.tanh(rate * tuning.repeats.astype(target.dtype) / 2)
-        tuning = tuning.replace(metric=metric, centre=centre, spread=spread)
-        tuning = choose_durations(tuning, controls, jnp.clip(jnp.max(spread) / luck, 1, 100), age)
+        luck = jnp.exp(jnp.sqrt(math.log(2 * target.size) / seen.count))
+        tuning = tuning.replace(metric=metric, centre=seen.centre, spread=spread)
+        width = jnp.clip(jnp.max(spread) / luck, 1, 100)
+        tuning = choose_durations(tuning, controls, width, age)
         if self.style.mixed:
-            tuning = choose_mix(target, tuning, controls, rate, age)
+            tuning = choose_mix(target, tuning, controls, seen.rate, width, age)
         # A nearly Gaussian density is known from few draws. Others have tails to find.
         needed = (60 + 2 * target.size) * jnp.clip(controls.cost, 1, 2.5)
-        return tuning, (effective > jnp.minimum(needed, 0.35 * history.weight.size)) & (age >= 3)
+        needed = jnp.minimum(needed, 0.35 * history.weight.size)
+        return tuning, (seen.effective > needed) & (age >= 3) & due
 
     def sources(self, shared: Shared) -> jax.Array:
         return shared.sources

@@ -19,6 +19,8 @@ class Controls(Struct):
 
     rejection: jax.Array
     """The share of trajectories that the step size aims to lose."""
+    passing: jax.Array
+    """The share of trajectories that no wall or jump stops."""
     reach: jax.Array
     """How much walls and jumps shorten the trajectories."""
     cost: jax.Array
@@ -32,7 +34,7 @@ class Controls(Struct):
     @classmethod
     def initial(cls, acceptance: jax.Array) -> "Controls":
         one = jnp.ones_like(acceptance)
-        return cls(1 - acceptance, one, one, 0 * one, 0 * one, jnp.asarray(False))
+        return cls(1 - acceptance, one, one, one, 0 * one, 0 * one, jnp.asarray(False))
 
 
 def steer(
@@ -58,7 +60,7 @@ def steer(
     steady = jnp.all((shifts > 0.75) & (shifts < 1.33))
     cost = (totals.evaluations - totals.leaps) / count
     leaps, leapt = 0.7 * controls.leaps + totals.leaps, 0.7 * controls.leapt + totals.leapt
-    return Controls(rejection, reach, cost, leaps, leapt, steady), new_size
+    return Controls(rejection, jnp.minimum(passing, 1), reach, cost, leaps, leapt, steady), new_size
 
 
 def choose_durations(
@@ -74,7 +76,12 @@ def choose_durations(
 
 
 def choose_mix(
-    target: Target, tuning: Tuning, controls: Controls, rate: jax.Array, age: jax.Array
+    target: Target,
+    tuning: Tuning,
+    controls: Controls,
+    rate: jax.Array,
+    width: jax.Array,
+    age: jax.Array,
 ) -> Tuning:
     """How often to leap, and how many trajectories make a draw, given their mixing `rate`."""
     # What a draw costs besides its moves, in evaluations: storing it, and its share of the set-up.
@@ -86,6 +93,11 @@ def choose_mix(
     success = (controls.leapt + 0.5) / (controls.leaps + 1)
     leaps = wanted * jnp.clip(3 * success * (controls.cost + 1), 0.02, 1) * (target.context is None)
 
+    # Where one step turns a quarter, theory knows the rate better than a short history does.
+    gaussian = (controls.cost < 1.5) & (controls.reach == 1)
+    rate = jnp.maximum(
+        rate, jnp.where(gaussian, -jnp.log1p(-0.85 * controls.passing / width**2), 0)
+    )
     # This maximises tanh(rate * repeats / 2), the ESS of a draw, over its cost.
     cost = controls.cost + leaps
     best = jnp.maximum(2 * jnp.cbrt(0.75 * rate * overhead / cost), 0.9) / rate

@@ -65,6 +65,14 @@ def select(condition: Any, chosen: PyTree, otherwise: PyTree) -> PyTree:
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), chosen, otherwise)
 
 
+def branch(condition: Any, chosen: PyTree, otherwise: PyTree) -> PyTree:
+    """`select` for a scalar. On a CPU, outside `vmap`, it is a real branch that can be predicted."""
+    if jax.default_backend() != "cpu":
+        return select(condition, chosen, otherwise)
+    first, second = (lambda a, _: jax.lax.optimization_barrier(a)), (lambda _, b: b)
+    return jax.lax.cond(condition, first, second, chosen, otherwise)
+
+
 def matmul(a: Any, b: Any) -> jax.Array:
     """A product at full precision: by default, GPUs round float32 inputs to 10 bits."""
     return jnp.matmul(a, b, precision="highest")

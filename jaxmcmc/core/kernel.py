@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 
-from jaxmcmc.core.arrays import PyTree, is_float, select
+from jaxmcmc.core.arrays import PyTree, branch, is_float
 from jaxmcmc.core.noise import Stream
 from jaxmcmc.core.struct import Struct, static
 from jaxmcmc.core.target import Point, Target
@@ -214,11 +214,7 @@ def accept(
         log_ratio += log_correction
     accepted = (log_uniform < log_ratio) & ~infinite & ~nan
     info = Info(accepted, {"nan": nan, "infinite": infinite}, {"accepted": accepted})
-    if jax.default_backend() != "cpu":
-        return select(accepted, proposal, current), info
-    # A real branch, where there is no vmap, lets the processor start on the next step early.
-    take, stay = (lambda new, _: jax.lax.optimization_barrier(new)), (lambda _, old: old)
-    return jax.lax.cond(accepted, take, stay, proposal, current), info
+    return branch(accepted, proposal, current), info
 
 
 def integer_leaves(target: Target, drawn: PyTree) -> set[int]:

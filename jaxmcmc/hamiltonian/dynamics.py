@@ -50,7 +50,7 @@ class Dynamics(NamedTuple):
         return Phase(point, momentum, self._force(point), matmul(momentum, momentum) / 2)
 
     def step(self, phase: Phase, stride: Stride) -> tuple[Phase, jax.Array]:
-        """The next phase, and the change in log density that the two forces account for."""
+        """The next phase, and the gain in log density that the two forces account for."""
         halfway = phase.momentum + stride.kick * phase.force
         x = phase.point.x + self.metric.colour(stride.drift * halfway)
         point = self.target.evaluate(x, gradient=phase.point.gradient is not None)

@@ -1,9 +1,11 @@
 """The No-U-Turn sampler: multinomial, with the U-turn checks across subtrees."""
 
+import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jaxmcmc.core.arrays import PyTree, matmul, select
@@ -84,25 +86,29 @@ def _grow(dynamics: Dynamics, seed: Seed, start: Phase, size: jax.Array, max_dep
         toss, uniform = uniforms(tree, 2)
         forward = toss < 0.5
         near, far = select(forward == tree.forward, (tree.near, tree.far), (tree.far, tree.near))
-        spans = tree.spans.at[tree.depth, :2].set(jnp.stack([far.momentum, near.momentum]))
+        ends = jnp.stack([far.momentum, near.momentum])[None]
+        spans = lax.dynamic_update_slice_in_dim(tree.spans, ends, tree.depth, 0)
         stride = Stride.leapfrog(jnp.where(forward, size, -size))
         leaves = jnp.int32(1) << tree.depth
 
         def add_leaf(state: tuple[Tree, Choice, jax.Array]) -> Any:
             tree, choice, _ = state
-            leaf, work = dynamics.step(tree.near, stride)
+            leaf, _ = dynamics.step(tree.near, stride)
             error = leaf.energy - start.energy
             inside = jnp.isfinite(leaf.point.logdensity)
-            # At a wall the density cannot say whether the dynamics blew up, but the forces can.
-            local = leaf.kinetic - tree.near.kinetic - work
-            diverging = ~(jnp.where(inside, error, jnp.abs(local)) < DIVERGENCE)
+            # At a wall the density cannot say whether the dynamics blew up, but the speed can.
+            diverging = ~(jnp.where(inside, error, leaf.kinetic - tree.near.kinetic) < DIVERGENCE)
             log_weight = jnp.where(inside & ~diverging, -error, -jnp.inf)
             total = jnp.logaddexp(choice.log_weight, log_weight)
             takes = uniforms(tree, 1)[0] < jnp.exp(log_weight - total)
-            choice = select(
-                takes, Choice(leaf.point, leaf.energy, total), choice.replace(log_weight=total)
+            choice = select(takes, Choice(leaf.point, leaf.energy, total), choice).replace(
+                log_weight=total
             )
-            spans, turned_at = _merge(tree.spans, tree.steps + 1, leaf.momentum)
+            overlap = matmul(tree.near.momentum, leaf.momentum)
+            opposed = 2 * jnp.minimum(tree.near.kinetic, leaf.kinetic) + overlap <= 0
+            spans, turned_at = _merge(
+                tree.spans, tree.steps + 1, tree.near.momentum, leaf.momentum, opposed
+            )
             broken = diverging | ~inside | (turned_at < tree.depth)
             tree = tree.replace(
                 near=leaf,
@@ -130,39 +136,59 @@ def _grow(dynamics: Dynamics, seed: Seed, start: Phase, size: jax.Array, max_dep
         )
 
     zero, none, no = jnp.zeros((), dtype), jnp.int32(0), jnp.asarray(False)
-    spans = jnp.zeros((max_depth + 1, 3, len(start.momentum)), dtype).at[0].set(start.momentum)
+    spans = lax.empty((max_depth + 1, 3, len(start.momentum)), dtype)
     chosen = Choice(start.point, start.energy, zero)
     tree = Tree(start, start, no, spans, chosen, none, none, zero, zero, no, no)
     return lax.while_loop(lambda tree: ~tree.stopped & (tree.depth < max_depth), double, tree)
 
 
-def _merge(spans: jax.Array, number: jax.Array, momentum: jax.Array) -> tuple[jax.Array, jax.Array]:
+def _merge(
+    spans: jax.Array, number: jax.Array, previous: jax.Array, latest: jax.Array, opposed: jax.Array
+) -> tuple[jax.Array, jax.Array]:
     """Join leaf `number` to the subtrees that it completes, one for each trailing 1 in its binary.
 
-    Also returns the depth of the first pair that makes a U-turn, or a depth past any if none does.
+    Takes the last two momenta and whether they make a U-turn. Returns the spans, and the depth of
+    the first two subtrees that make one, or a depth past any if none do.
     """
 
-    def join(state: PyTree) -> PyTree:
-        depth, first, total, _ = state
-        earlier_first, earlier_last, earlier_total = spans[depth]
+    def first_of(spans: jax.Array, depth: jax.Array) -> jax.Array:
+        return jnp.where(depth == 1, previous, spans[depth - 1, 0])
 
-        def turns(a: jax.Array, b: jax.Array, summed: jax.Array) -> jax.Array:
-            return (matmul(a, summed) <= 0) | (matmul(b, summed) <= 0)
+    def join_all(_: int, state: PyTree) -> PyTree:
+        spans = state[0]
 
-        whole = earlier_total + total
-        turned = (
-            turns(earlier_first, momentum, whole)
-            | turns(earlier_first, first, earlier_total + first)
-            | turns(earlier_last, momentum, total + earlier_last)
+        def join(state: PyTree) -> PyTree:
+            depth, total, _ = state
+            (earlier_first, earlier_last, earlier_total), first = (
+                spans[depth],
+                first_of(spans, depth),
+            )
+            whole = earlier_total + total
+            turned = _turns(
+                (earlier_first, latest, whole),
+                (earlier_first, first, earlier_total + first),
+                (earlier_last, latest, total + earlier_last),
+            )
+            return depth + 1, whole, turned
+
+        def completes(state: PyTree) -> jax.Array:
+            return ((number >> state[0]) & 1 == 1) & ~state[-1]
+
+        depth, total, turned = lax.while_loop(
+            completes, join, (jnp.int32(1), previous + latest, opposed)
         )
-        return depth + 1, earlier_first, whole, turned
+        span = lax.optimization_barrier((first_of(spans, depth), latest, total))
+        for row, momentum in enumerate(span):
+            spans = lax.dynamic_update_slice(
+                spans, momentum[None, None], (depth, *np.int32([row, 0]))
+            )
+        return spans, jnp.where(turned, depth - 1, len(spans))
 
-    def completes(state: PyTree) -> jax.Array:
-        return ((number >> state[0]) & 1 == 1) & ~state[-1]
+    # An even leaf waits for the next. Unlike a branch, a loop of no turns leaves `spans` uncopied.
+    return lax.fori_loop(0, number & 1, join_all, (spans, jnp.int32(len(spans))))
 
-    depth, first, total, turned = lax.while_loop(
-        completes, join, (jnp.int32(0), momentum, momentum, False)
-    )
-    return spans.at[depth].set(jnp.stack([first, momentum, total])), jnp.where(
-        turned, depth - 1, len(spans)
-    )
+
+def _turns(*checks: tuple[jax.Array, jax.Array, jax.Array]) -> jax.Array:
+    """Whether any (end, end, sum) of momenta points back on itself."""
+    sums = (matmul(end, total) for *ends, total in checks for end in ends)
+    return functools.reduce(jnp.minimum, sums) <= 0
