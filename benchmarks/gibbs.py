@@ -23,7 +23,7 @@ from jaxmcmc.drivers.crew import cores
 
 jax.config.update("jax_enable_x64", True)
 
-WARMUP = 500
+WARMUP = 1000
 TARGETS = {
     "normal": [("written", "JAGS", 500), ("plan", "JAGS", 3)],
     "groups": [("written", "JAGS", 5), ("plan", "JAGS", 2)],
@@ -40,7 +40,7 @@ def lowest_ess(draws):
     return min(np.min(mc.diagnostics.ess(np.asarray(x, float))) for x in jax.tree.leaves(draws))
 
 
-def ours(model, logdensity, kernel, data, draws, warmup=WARMUP):
+def ours(model, logdensity, kernel, data, draws):
     def call():
         return mc.sample(
             jax.random.key(0),
@@ -50,7 +50,7 @@ def ours(model, logdensity, kernel, data, draws, warmup=WARMUP):
             data=data,
             constraints=model.constraints,
             draws=draws,
-            warmup=warmup,
+            warmup=WARMUP,
             keep=scored,
             progress=False,
             diagnose=False,
@@ -67,15 +67,15 @@ def jags(model):
 
     start = {name: x + (name == "z") for name, x in model.init.items() if not name.endswith("2")}
     monitors = "".join(f"monitor {name}\n" for name in scored(model.init))
-    clock = 'system "date +%s.%N >> clock"\n'
+    clock = "system date +%s.%N >> clock\n"
     script = (
-        "model in model\ndata in data\ncompile\nparameters in start\ninitialize\n"
+        "model in m.bug\ndata in d.R\ncompile\nparameters in start\ninitialize\n"
         f"{clock}update {WARMUP}\n{monitors}update {model.draws}\n{clock}coda *\nexit\n"
     )
 
     def chain(seed):
         seeded = f'.RNG.name <- "base::Mersenne-Twister"\n.RNG.seed <- {seed + 1}\n'
-        files = {"model": f"model {{ {model.jags} }}", "data": dump(model.data), "script": script}
+        files = {"m.bug": f"model {{ {model.jags} }}", "d.R": dump(model.data), "script": script}
         with tempfile.TemporaryDirectory() as name:
             folder = Path(name)
             for file, text in (files | {"start": dump(start) + seeded}).items():
@@ -90,7 +90,7 @@ def jags(model):
 
 
 def numpyro(model):
-    """`DiscreteGibbs` with NUTS, or with no integers, the written conditionals. A thread a core."""
+    """`DiscreteGibbs` or written conditionals. Its `Gibbs` needs NUTS for at least one block."""
     whole = [name for name, x in model.init.items() if np.asarray(x).dtype.kind == "i"]
     start = jax.tree.map(jnp.asarray, model.init)
 
@@ -99,11 +99,12 @@ def numpyro(model):
         return {name: law.sample(rng_key, start[name].shape)}
 
     if whole:
-        nuts = NUTS(model.numpyro, init_strategy=init_to_value(values=start))
-        blocks = [(DiscreteGibbs(model.numpyro), whole), (nuts, None)]
+        blocks = [(DiscreteGibbs(model.numpyro), whole)]
     else:
         statistics = model.statistics(model.data)
         blocks = [(CustomGibbs(functools.partial(update, name)), [name]) for name in model.written]
+        blocks = blocks[:-1]
+    blocks.append((NUTS(model.numpyro, init_strategy=init_to_value(values=start)), None))
     # With labels, one sweep evaluates the density thousands of times.
     warmup, draws = (100, 400) if "z" in whole else (WARMUP, model.draws)
     kernel, arguments = Gibbs(blocks), (jax.tree.map(jnp.asarray, model.data),)
@@ -134,7 +135,7 @@ def race(name):
             model, None, written_kernel(model), model.statistics(model.data), draws
         )
     else:
-        runs["defaults"] = ours(model, model.logdensity, None, model.data, model.draws, None)
+        runs["defaults"] = ours(model, model.logdensity, None, model.data, model.draws)
     rates = {}
     for sampler, (draws, seconds) in runs.items():
         ess, shape = lowest_ess(draws), jax.tree.leaves(draws)[0].shape

@@ -1,4 +1,4 @@
-"""The models of gibbs.py, each as a log density, as written conditionals, for JAGS and for NumPyro."""
+"""The models of gibbs.py: as a log density, as written conditionals, for JAGS and for NumPyro."""
 
 from typing import Any, NamedTuple
 
@@ -167,7 +167,7 @@ def change_point(years=112):
         {"early": 1.0, "late": 1.0, "change": years // 2},
         {"y": np.random.default_rng(0).poisson(np.where(np.arange(years) < 40, 3, 1))},
         {"early": c.positive, "late": c.positive, "change": c.integer(0, years - 1)},
-        2000,
+        5000,
         model,
     )
 

@@ -5,6 +5,8 @@ import itertools
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+import numpy as np
+
 from jaxmcmc import dist
 from jaxmcmc.analysis.proof import meetings, prove
 from jaxmcmc.core.arrays import is_float
@@ -14,6 +16,7 @@ from jaxmcmc.core.struct import static
 from jaxmcmc.core.target import Part, Target
 from jaxmcmc.kernels.auto import Auto
 from jaxmcmc.kernels.conjugate import Conjugate, declared_support, proved_family
+from jaxmcmc.kernels.exact import Draw
 from jaxmcmc.kernels.gibbs import Gibbs
 from jaxmcmc.kernels.integers import MOST_VALUES, Enumerate, IntegerWalk, count_values
 
@@ -21,7 +24,8 @@ _FEW_VALUES = 32
 _ENUMERATION_WORK = 2**24
 _SMALL = 32
 """A normal block of this many elements is cheap to draw whole, or to move twice."""
-_DENSE = 128
+_DENSE = 64
+"""Past this, reading a precision matrix costs more gradients than the default sampler takes."""
 _MOST_BLOCKS = 24
 """Each block compiles its own copy of the density."""
 
@@ -41,7 +45,7 @@ class Planned(Gibbs):
     cautions: tuple[str, ...] = static()
 
     def __init__(self, target: Target, blocks: list[Block], cautions: Iterable[str]) -> None:
-        names = [tuple(target.leaves[i].name for i in block.leaves) for block in blocks]
+        names = [_names(target, block.leaves) for block in blocks]
         super().__init__({n[0] if len(n) == 1 else n: b.kernel for n, b in zip(names, blocks)})
         vars(self).update(reasons=tuple(b.reason for b in blocks), cautions=tuple(cautions))
 
@@ -59,17 +63,20 @@ class Planned(Gibbs):
 
 def make_plan(target: Target) -> Planned:
     target.require_density("plan")
-    reals = [i for i, leaf in enumerate(target.leaves) if is_float(leaf.dtype)]
-    integers = [_integer_block(target, i) for i in range(len(target.leaves)) if i not in reals]
+    leaves = list(enumerate(target.leaves))
+    reals = [i for i, leaf in leaves if is_float(leaf.dtype) and 0 not in leaf.shape]
+    others = [_other_block(target, i) for i, _ in leaves if i not in reals]
     exact = list(_conjugate_blocks(target, reals))
     exact = exact if len(exact) <= _MOST_BLOCKS else []
     rest = tuple(i for i in reals if not any(i in block.leaves for block in exact))
     blocks = [*exact, *([_default_block(target, rest, exact)] if rest else [])]
-    return Planned(target, [*integers, *blocks], _cautions(target, blocks))
+    return Planned(target, [*others, *blocks], _cautions(target, blocks))
 
 
-def _integer_block(target: Target, index: int) -> Block:
-    leaf = _block(target, (index,))
+def _other_block(target: Target, index: int) -> Block:
+    leaf, like = _block(target, (index,)), target.leaves[index]
+    if 0 in like.shape:
+        return Block((index,), Draw(lambda *_: np.zeros(like.shape, like.dtype)), "it is empty")
     count, independent = count_values(*leaf.moving_leaves[0]), prove(leaf).independent
     how = (
         "all at once, being independent"
@@ -80,6 +87,7 @@ def _integer_block(target: Target, index: int) -> Block:
     if count is None:
         return Block((index,), IntegerWalk(), f"an integer with no known range{how}")
     work = count * sum(trace.work for trace in traces_in(leaf)) * (1 if independent else leaf.size)
+    work = count if prove(leaf).steps else work
     if count <= _FEW_VALUES or (count <= MOST_VALUES and work <= _ENUMERATION_WORK):
         return Block((index,), Enumerate(), f"an integer with {count:,} values{how}")
     return Block((index,), IntegerWalk(), f"an integer with too many values to try each{how}")
@@ -101,15 +109,26 @@ def _conjugate_blocks(target: Target, reals: list[int]) -> Iterator[Block]:
 
 def _normal_groups(target: Target, normals: list[int]) -> list[Leaves]:
     """Joins the normal leaves that would mix slowly apart."""
-    groups = {index: (index,) for index in normals}
-    for leaves, size in meetings(target).items():
-        for a, b in itertools.pairwise(sorted(leaves.intersection(normals))):
-            joined = tuple(sorted({*groups[a], *groups[b]}))
-            # Effects that add up in a likelihood trade off against each other. The levels of a
-            # hierarchy, which meet only in a prior, need not, and are costly to join.
-            confounded = size > max(_block(target, (i,)).size for i in (a, b))
-            if confounded or _block(target, joined).size <= _SMALL:
-                groups |= dict.fromkeys(joined, joined)
+    groups: dict[int, Leaves] = {index: (index,) for index in normals}
+
+    def size(*leaves: int) -> int:
+        return _block(target, leaves).size
+
+    def is_dense(leaves: Leaves) -> bool:
+        return len(leaves) > 1 or _family(target, leaves) is dist.MultivariateNormal
+
+    # Effects that add up in a likelihood trade off against each other. The levels of a hierarchy,
+    # which meet only in a prior, need not, so they are joined only where that costs little.
+    links = [
+        (term > max(size(a), size(b)), a, b)
+        for leaves, term in meetings(target).items()
+        for a, b in itertools.pairwise(sorted(leaves.intersection(normals)))
+    ]
+    for confounded, a, b in sorted(links, reverse=True):
+        joined = tuple(sorted({*groups[a], *groups[b]}))
+        limit = _DENSE if is_dense(groups[a]) or is_dense(groups[b]) else _SMALL
+        if confounded or size(*joined) <= limit:
+            groups |= dict.fromkeys(joined, joined)
     return list(dict.fromkeys(groups.values()))
 
 
@@ -131,7 +150,9 @@ def _cautions(target: Target, blocks: list[Block]) -> Iterator[str]:
         and not any({*a.leaves, *b.leaves} <= {*c.leaves} for c in blocks)
     ]
     if pairs:
-        shown = "; ".join(" and ".join(_block(target, x).label for x in pair) for pair in pairs[:6])
+        shown = "; ".join(
+            " and ".join(",".join(_names(target, x)) for x in pair) for pair in pairs[:6]
+        )
         yield (
             f"These share a term but move apart: {shown}{'; ...' * (len(pairs) > 6)}.\nIf any are "
             "strongly correlated, ESS will be low: move them together, in an mc.Auto() block."
@@ -140,11 +161,15 @@ def _cautions(target: Target, blocks: list[Block]) -> Iterator[str]:
 
 def _family(target: Target, leaves: Leaves) -> type | None:
     block = _block(target, leaves)
-    return proved_family(block, declared_support(block)) if block.size else None
+    return proved_family(block, declared_support(block))
 
 
 def _meet(target: Target, some: Leaves, others: Leaves) -> bool:
     return any(term.intersection(some) and term.intersection(others) for term in meetings(target))
+
+
+def _names(target: Target, leaves: Leaves) -> tuple[str, ...]:
+    return tuple(target.leaves[index].name for index in leaves)
 
 
 def _block(target: Target, leaves: Leaves) -> Target:

@@ -56,7 +56,7 @@ def _form(
     if name in ("log", "log1p"):
         if name == "log1p":
             first = _line(first.line[0] + 1, first.line[1]) if first.line else Form(first.terms)
-        logs = {0: 0, COMPLEMENT: LOG_COMPLEMENT}
+        logs: dict[Term, Term] = {0: 0, COMPLEMENT: LOG_COMPLEMENT}
         if positive and first.pure and _are_powers(first.terms - {COMPLEMENT}):
             return Form(frozenset({0, *(logs.get(term, LOG) for term in first.terms)}))
         return None

@@ -27,6 +27,14 @@ _SOURCES = {
     "dynamic_update_slice": slice(2),
     "select_n": slice(1, None),
 }
+ELEMENTWISE = {
+    *("abs", "add", "add_any", "clamp", "div", "max", "min", "mul", "neg", "rem", "sign", "sub"),
+    *("and", "eq", "ge", "gt", "is_finite", "le", "le_to", "lt", "lt_to", "ne", "not", "or", "xor"),
+    *("cbrt", "exp", "exp2", "expm1", "integer_pow", "log", "log1p", "pow", "rsqrt", "sqrt"),
+    *("asinh", "atan", "atan2", "atanh", "cos", "cosh", "logistic", "sin", "sinh", "tan", "tanh"),
+    *("digamma", "erf", "erf_inv", "erfc", "lgamma", "square", "ceil", "floor", "round"),
+    *("convert_element_type", "copy", "select_n", "stop_gradient"),
+}
 SUMS = {"add", "add_any", "neg", "reduce_sum", "sub"}
 
 
@@ -56,6 +64,11 @@ class Node:
         """If the node only copies elements, the places of the inputs that it copies from."""
         return range(len(self.inputs))[_SOURCES.get(self.name, slice(0))]
 
+    def on(self, renewed: Mapping["Node", "Node"]) -> "Node":
+        """The same operation, on the nodes that have replaced its inputs."""
+        inputs = tuple(renewed[each] for each in self.inputs)
+        return self if inputs == self.inputs else dataclasses.replace(self, inputs=inputs)
+
     def apply(self, arguments: Sequence[Any], **changes: Any) -> Any:
         assert self.primitive
         params = {key: changes.get(key, value) for key, value in self.params.items()}
@@ -83,7 +96,7 @@ def settings(params: Mapping[str, Any]) -> Hashable:
 
 @functools.lru_cache(32)
 def graph_of(trace: Trace, textbook: bool = False) -> Graph:
-    """With `textbook`, a formula that is arranged for accuracy gives way to one that shows its form."""
+    """With `textbook`, formulas arranged for accuracy give way to ones that show their form."""
     made: dict[Hashable, Any] = {}
 
     def constant(value: Any, aval: Any) -> Node:
@@ -96,7 +109,7 @@ def graph_of(trace: Trace, textbook: bool = False) -> Graph:
         jaxpr = body if isinstance(body, Jaxpr) else body.jaxpr
         nodes = dict(zip(jaxpr.invars, arguments, strict=True))
         for var, value in zip(jaxpr.constvars, getattr(body, "consts", ()), strict=True):
-            nodes[var] = Node(var.aval.shape, var.aval.dtype, value)
+            nodes[var] = Node(*_shape_and_dtype(var.aval), value)
 
         def read(atom: Any) -> Node:
             return constant(atom.val, atom.aval) if isinstance(atom, Literal) else nodes[atom]
@@ -129,7 +142,7 @@ def _traced(function: Callable[..., Any], inputs: Sequence[Node]) -> Any:
 def _is_poisson(params: Mapping[str, Any]) -> bool:
     """The name alone is not enough: it survives transformations such as `jvp`."""
     avals = [var.aval for var in params["jaxpr"].jaxpr.invars]
-    if params["name"] != stirling_poisson_log_prob.__name__ or len(avals) != 2:
+    if params["name"] != "stirling_poisson_log_prob" or len(avals) != 2:
         return False
     if len({(aval.shape, aval.dtype) for aval in avals}) > 1:
         return False
@@ -168,7 +181,7 @@ def evaluate(roots: Sequence[Node], known: dict[Node, Any]) -> list[Any]:
         if node in known:
             continue
         if node.primitive is None:
-            known[node] = jnp.asarray(node.value)
+            known[node] = jnp.broadcast_to(jnp.asarray(node.value, node.dtype), node.shape)
             continue
         if (call := (node.primitive, id(node.params), node.inputs)) not in calls:
             calls[call] = node.apply([known[each] for each in node.inputs])

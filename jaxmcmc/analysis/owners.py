@@ -3,23 +3,16 @@
 Those elements are then independent given the rest. A primitive with no rule here ends the proof.
 """
 
+import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from jaxmcmc.analysis.graph import SUMS, Node, evaluate, is_linear, settings, upstream
+from jaxmcmc.analysis.graph import ELEMENTWISE, SUMS, Node, evaluate, is_linear, settings, upstream
 from jaxmcmc.core.arrays import is_float
 
-_ELEMENTWISE = {
-    *("abs", "add", "add_any", "clamp", "div", "max", "min", "mul", "neg", "rem", "sign", "sub"),
-    *("and", "eq", "ge", "gt", "is_finite", "le", "le_to", "lt", "lt_to", "ne", "not", "or", "xor"),
-    *("cbrt", "exp", "exp2", "expm1", "integer_pow", "log", "log1p", "pow", "rsqrt", "sqrt"),
-    *("asinh", "atan", "atan2", "atanh", "cos", "cosh", "logistic", "sin", "sinh", "tan", "tanh"),
-    *("digamma", "erf", "erf_inv", "erfc", "lgamma", "square", "ceil", "floor", "round"),
-    *("convert_element_type", "copy", "select_n", "stop_gradient"),
-}
 _REDUCTIONS = {"argmax", "argmin"} | {
     f"reduce_{kind}" for kind in ("and", "max", "min", "or", "prod", "sum")
 }
@@ -84,7 +77,7 @@ def _axis_moves(node: Node, place: int) -> dict[int, int]:
     """The axes of an input that the primitive merely maps over, and where they go."""
     name, params, source = node.name, node.params, node.inputs[place]
     axes = range(len(source.shape))
-    if name in _ELEMENTWISE:
+    if name in ELEMENTWISE:
         return {axis: axis for axis in axes}
     if name in ("concatenate", "dynamic_slice", "slice"):
         return {axis: axis for axis in axes if source.shape[axis] == node.shape[axis]}
@@ -108,47 +101,65 @@ def _axis_moves(node: Node, place: int) -> dict[int, int]:
     return {}
 
 
+def terms_of(output: Node, owners: Owners) -> list[Node]:
+    """The owned nodes of which the output is a linear function."""
+    adds_up = functools.partial(_adds_up, owners)
+    return [node for node in upstream([output], adds_up) if node in owners and not adds_up(node)]
+
+
+def _adds_up(owners: Owners, node: Node) -> bool:
+    varies = [each in owners for each in node.inputs]
+    simple = node.name in SUMS or (node.name in ("mul", "div") and not node.shape)
+    plain = node in owners and simple and is_linear(node, varies)
+    return plain or owners.get(node) == SUMMED
+
+
+def weights_of(
+    output: Node, owners: Owners, known: dict[Node, Any], dtype: Any
+) -> dict[Node, jax.Array]:
+    """What each term is multiplied by on its way to the output."""
+    adds_up, terms = functools.partial(_adds_up, owners), terms_of(output, owners)
+    reached = upstream([output], adds_up)
+    others = [node for node in reached if node not in owners]
+    values = dict(zip(others, evaluate(others, known)))
+
+    def real(node: Node) -> Any:
+        """Counts become floats, so that their sums can be transposed."""
+        return node.dtype if is_float(node.dtype) else dtype
+
+    def total(given: list[jax.Array]) -> jax.Array:
+        flow = values | dict(zip(terms, given))
+        for node in filter(adds_up, reached):
+            arguments = [flow[each] for each in node.inputs]
+            if node.name == "convert_element_type":
+                flow[node] = arguments[0].astype(real(node))
+                continue
+            if not is_float(node.dtype):
+                for place in node.sources or range(len(arguments)):
+                    arguments[place] = arguments[place].astype(dtype)
+            flow[node] = node.own(node.apply(arguments, fill_value=0))
+        return flow[output]
+
+    return dict(zip(terms, jax.grad(total)([jnp.zeros(x.shape, real(x)) for x in terms])))
+
+
+def weighted(weight: jax.Array, term: jax.Array, dtype: Any) -> jax.Array:
+    """A term that is masked out may be anything, even NaN."""
+    return jnp.where(weight == 0, 0, weight * term.astype(weight.dtype)).astype(dtype)
+
+
 def shares(
     output: Node, leaves: Sequence[Node], owners: Owners, known: dict[Node, Any], dtype: Any
 ) -> list[jax.Array]:
     """For each element of the leaves, the sum of the terms that read it."""
+    weights = weights_of(output, owners, known, dtype)
+    values = evaluate(list(weights), known)
 
-    def adds_up(node: Node) -> bool:
-        varies = [each in owners for each in node.inputs]
-        plain = node in owners and node.name in SUMS and is_linear(node, varies)
-        return plain or owners.get(node) == SUMMED
+    def spread(arrays: list[jax.Array]) -> list[jax.Array]:
+        return list(map(_follower(dict(zip(leaves, arrays)), owners, known, dtype), weights))
 
-    def real(node: Node, value: jax.Array) -> jax.Array:
-        return value if is_float(node.dtype) else value.astype(dtype)
-
-    reached = upstream([output], adds_up)
-    ends = [node for node in reached if not adds_up(node)]
-    values = dict(zip(ends, evaluate(ends, known)))
-    terms = {node: real(node, values[node]) for node in ends if node in owners}
-
-    def total(terms: list[jax.Array]) -> jax.Array:
-        """The linear rest of the density, with counts as floats so that it can be transposed."""
-        flow = values | dict(zip(order, terms))
-        for node in filter(adds_up, reached):
-            arguments = [flow[each] for each in node.inputs]
-            if node.name == "convert_element_type":
-                flow[node] = arguments[0].astype(node.dtype if is_float(node.dtype) else dtype)
-                continue
-            for place in node.sources or range(len(arguments) * (not is_float(node.dtype))):
-                arguments[place] = real(node, arguments[place])
-            flow[node] = node.own(node.apply(arguments, fill_value=0))
-        return flow[output]
-
-    def spread(weights: list[jax.Array]) -> list[jax.Array]:
-        """Each term's owners' weights."""
-        follow = _follower(dict(zip(leaves, weights)), owners, known, dtype)
-        return [follow(node) for node in order]
-
-    order = list(terms)
-    slopes = jax.grad(total)([jnp.zeros_like(term) for term in terms.values()])
-    # A term that is masked out may be anything, even NaN.
-    parts = [jnp.where(w == 0, 0, w * terms[n]).astype(dtype) for n, w in zip(order, slopes)]
-    return jax.vjp(spread, [jnp.zeros(leaf.shape, dtype) for leaf in leaves])[1](parts)[0]
+    collect = jax.vjp(spread, [jnp.zeros(leaf.shape, dtype) for leaf in leaves])[1]
+    return collect([weighted(w, x, dtype) for w, x in zip(weights.values(), values)])[0]
 
 
 def _follower(

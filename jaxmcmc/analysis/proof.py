@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jaxmcmc.analysis.branches import Step, find_steps, hoist_branches, tabulate
 from jaxmcmc.analysis.forms import Term, find_terms
 from jaxmcmc.analysis.graph import SUMS, Node, evaluate, graph_of, is_linear, upstream
 from jaxmcmc.analysis.owners import TANGLED, Owners, find_owners, shares
@@ -28,6 +29,8 @@ class Proof(NamedTuple):
     leaves: Sequence[Node] = ()
     output: Node | None = None
     owners: Owners | None = None
+    steps: dict[Node, Step] | None = None
+    """For a change point, the terms that compare it with something."""
 
     def lp(self, target: Target, values: Sequence[jax.Array]) -> jax.Array:
         """The log density, without the tests of support and the custom derivatives in it."""
@@ -39,6 +42,12 @@ class Proof(NamedTuple):
         assert self.independent and self.output and self.owners
         known = self._known(target, values)
         return shares(self.output, self.leaves, self.owners, known, target.dtype)
+
+    def table(self, target: Target, values: jax.Array) -> jax.Array:
+        """A change point's log density at each of the increasing `values`, up to a constant."""
+        assert self.steps and self.output and self.owners
+        known, [leaf] = self._known(target, [values[0]]), self.leaves
+        return tabulate(self.output, leaf, self.owners, self.steps, known, values, target.dtype)
 
     def _known(self, target: Target, values: Sequence[jax.Array]) -> dict[Node, Any]:
         assert target.density
@@ -58,12 +67,16 @@ def prove(target: Target, support: str = "real") -> Proof:
 
 @functools.lru_cache(1024)
 def _prove(trace: Trace, places: tuple[int, ...], support: str) -> Proof:
-    graph = graph_of(trace, textbook=is_float(trace.jaxpr.invars[places[0]].aval.dtype))
+    real = is_float(graph_of(trace).inputs[places[0]].dtype)
+    graph = graph_of(trace, textbook=True) if real else graph_of(trace)
     leaves = [graph.inputs[place] for place in places]
     output, fixed = simplify(graph.output, leaves, support)
+    output = output if real else hoist_branches(output, leaves)
     owners = find_owners(output, leaves)
     terms = find_terms(output, leaves, owners, fixed, support != "real")
-    return Proof(owners.get(output) != TANGLED, terms, graph.inputs, leaves, output, owners)
+    independent, counts = owners.get(output) != TANGLED, leaves[0].dtype.kind == "i"
+    steps = find_steps(output, leaves[0], owners) if independent and counts else None
+    return Proof(independent, terms, graph.inputs, leaves, output, owners, steps)
 
 
 def meetings(target: Target) -> dict[frozenset[int], int]:
@@ -77,7 +90,7 @@ def meetings(target: Target) -> dict[frozenset[int], int]:
 def _meetings(trace: Trace, first: int, count: int) -> dict[frozenset[int], int]:
     graph = graph_of(trace)
     reads = {graph.inputs[first + index]: frozenset({index}) for index in range(count)}
-    sizes = {}
+    sizes: dict[Node, int] = {}
     for node in upstream([graph.output]):
         reads.setdefault(node, frozenset().union(*(reads[each] for each in node.inputs)))
         # An array is as large as the largest that went into it and read as many leaves.

@@ -13,7 +13,12 @@ from jaxmcmc.core.arrays import is_float
 Range = tuple[Any, Any]
 """Bounds, both included, on every element of an array that holds no NaN."""
 
-_ARITHMETIC = {"add": operator.add, "sub": operator.sub, "mul": operator.mul, "div": np.divide}
+_ARITHMETIC: dict[str, Any] = {
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "div": np.divide,
+}
 _FLAGS = (np.False_, np.True_)
 
 
@@ -22,21 +27,25 @@ def simplify(output: Node, leaves: Sequence[Node], support: str) -> tuple[Node, 
     ranges = {leaf: _whole(support, leaf.dtype) for leaf in leaves if is_float(leaf.dtype)}
     renewed: dict[Node, Node] = {}
     for old in upstream([output]):
-        inputs = tuple(renewed[each] for each in old.inputs)
-        node = old if inputs == old.inputs else dataclasses.replace(old, inputs=inputs)
+        node = old.on(renewed)
+        inputs = node.inputs
         choice = ranges.get(inputs[0], (0, 1)) if node.name == "select_n" else (0, 1)
         if choice[0] == choice[1] and inputs[0].dtype == bool:
             node = inputs[1 + int(choice[0])]
-        elif support != "real" and (test := _xlogy_test(node)):
+        elif support != "real" and _is_xlogy(node):
+            test, is_nan = inputs[0].inputs
+            test = dataclasses.replace(inputs[0], inputs=(test, _constant(is_nan, False)))
             node = dataclasses.replace(node, inputs=(test, *inputs[1:]))
         elif support == "simplex" and _sums_rows(node, leaves):
-            node = Node(node.shape, node.dtype, np.ones(node.shape, node.dtype))
-            ranges[node] = (node.dtype.type(1),) * 2
-        renewed[old] = node
+            node = _constant(node, 1)
         with np.errstate(all="ignore"):
             found = None if node in ranges else _range(node, [ranges.get(x) for x in node.inputs])
         if found and found[0] <= found[1]:
+            node = (
+                _constant(node, found[0]) if node.dtype == bool and found[0] == found[1] else node
+            )
             ranges[node] = found
+        renewed[old] = node
     return renewed[output], {node: float(a) for node, (a, b) in ranges.items() if a == b}
 
 
@@ -46,15 +55,16 @@ def _whole(support: str, dtype: Any) -> Range:
     return info.min if support == "real" else info.tiny, highest
 
 
-def _xlogy_test(node: Node) -> Node | None:
-    """The test in `where(test | isnan(y), x * log(y), 0)`, whose other half only spreads NaNs."""
+def _constant(like: Node, value: Any) -> Node:
+    return Node(like.shape, like.dtype, np.asarray(value, like.dtype))
+
+
+def _is_xlogy(node: Node) -> bool:
+    """`where(test | isnan(y), x * log(y), 0)`, in which `isnan` does nothing but spread NaNs."""
     if node.name != "select_n" or node.inputs[0].name != "or" or node.inputs[-1].name != "mul":
-        return None
-    (test, is_nan), log = node.inputs[0].inputs, node.inputs[-1].inputs[1]
-    spreads = (
-        is_nan.name == "ne" and log.name in ("log", "log1p") and is_nan.inputs == log.inputs * 2
-    )
-    return test if spreads and test.shape == node.inputs[0].shape else None
+        return False
+    is_nan, log = node.inputs[0].inputs[1], node.inputs[-1].inputs[1]
+    return is_nan.name == "ne" and log.name in ("log", "log1p") and is_nan.inputs == log.inputs * 2
 
 
 def _sums_rows(node: Node, leaves: Sequence[Node]) -> bool:
@@ -76,7 +86,9 @@ def _fills_with_nan(gather: Node) -> bool:
 def _range(node: Node, inputs: list[Any]) -> Range | None:
     name = node.name
     if not name:
-        is_number = isinstance(node.value, np.ndarray | np.generic | bool) and not node.shape
+        is_number = isinstance(node.value, np.ndarray | np.generic | bool) and not np.shape(
+            node.value
+        )
         return (np.asarray(node.value)[()],) * 2 if is_number and node.dtype.kind in "bif" else None
     if node.dtype == bool and name in ("and", "or"):
         combine = min if name == "and" else max

@@ -67,7 +67,7 @@ class Job(Struct):
             return namespace(x).asarray(x, leaf.dtype)
 
         leaves, structure = jax.tree.flatten(positions)
-        return structure.unflatten(map(convert, self.target.leaves, leaves))
+        return jax.tree.unflatten(structure, map(convert, self.target.leaves, leaves))
 
 
 def make_job(
@@ -79,7 +79,7 @@ def make_job(
     keep: Callable[[PyTree], PyTree] | None = None,
     dtype: np.dtype | None = None,
 ) -> Job:
-    """Trace the user's functions for positions like `template`, whose floats set the default dtype."""
+    """Trace the user's functions for positions like `template`, whose floats set the dtype."""
     target = bare_target(template, constraints, dtype)
     if kernel is None and _declared_integers(target):
         target = as_declared(target, logdensity, data)

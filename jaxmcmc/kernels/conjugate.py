@@ -82,8 +82,8 @@ class Conjugate(Direct):
         if self.support == "real":
             ends = _FIRST_BRACKET.get(self._family(target).support, (0.25, 0.75))
             return Bracket(*(jnp.full(self._shape(target), end, target.dtype) for end in ends))
-        ends = (target.constrain(jnp.full(target.size, end, target.dtype))[0] for end in (-1, 1))
-        one, other = (self._pack(target, end) for end in ends)
+        values = (target.constrain(jnp.full(target.size, end, target.dtype))[0] for end in (-1, 1))
+        one, other = (self._pack(target, value) for value in values)
         return Bracket(jnp.minimum(one, other), jnp.maximum(one, other))
 
     def tuner(self, target: Target) -> Tuner | None:
@@ -100,7 +100,7 @@ class Conjugate(Direct):
             )
         family, shape = self._family(target), self._shape(target)
         if family.support == "real":
-            draw = stream.normal(shape)
+            draw: PyTree = stream.normal(shape)
         else:
             draw = gamma_noise(stream, shape)
             draw = (draw, gamma_noise(stream, shape)) if family.law is dist.Beta else draw
@@ -168,10 +168,10 @@ class Conjugate(Direct):
             value = _unpack(target, x)
             return proof.lp(target, jax.tree.leaves(value)) if proof.terms else target.lp(value)
 
-        def slope(x: jax.Array) -> jax.Array:
+        def slope(x: jax.Array, by: Any = 1) -> jax.Array:
             if proof.independent:
-                return jax.jvp(lambda x: self._shares(target, x), (x,), (jnp.ones_like(x),))[1]
-            return jax.grad(lp)(x)
+                return jax.jvp(lambda x: self._shares(target, x), (x,), (by * jnp.ones_like(x),))[1]
+            return by * jax.grad(lp)(x)
 
         return family.read(lp if family.law is dist.MultivariateNormal else slope, low, high)
 

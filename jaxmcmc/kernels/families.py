@@ -13,7 +13,8 @@ from jaxmcmc.analysis.forms import CROSS, LOG, LOG_COMPLEMENT, Term
 from jaxmcmc.constraints import Constraint, HalfLine, Interval, Positive, Simplex
 from jaxmcmc.core.arrays import is_traced
 
-Slope = Callable[[jax.Array], jax.Array]
+Slope = Callable[..., jax.Array]
+"""`slope(x, by=1)` is `by` times the slope at `x`: a product that may be finite when it is not."""
 
 
 class Family(NamedTuple):
@@ -45,14 +46,14 @@ def _multivariate(slope: Slope, low: jax.Array, high: jax.Array) -> dist.Multiva
 
 def _gamma(slope: Slope, low: jax.Array, high: jax.Array) -> dist.Gamma:
     # x slope = (shape - 1) - rate x
-    near, far = low * slope(low), high * slope(high)
+    near, far = slope(low, by=low), slope(high, by=high)
     rate = (near - far) / (high - low)
     return dist.Gamma(1 + near + rate * low, rate)
 
 
 def _inverse_gamma(slope: Slope, low: jax.Array, high: jax.Array) -> dist.InverseGamma:
     # x slope = scale / x - (shape + 1)
-    near, far = low * slope(low), high * slope(high)
+    near, far = slope(low, by=low), slope(high, by=high)
     scale = (near - far) / (1 / low - 1 / high)
     return dist.InverseGamma(scale / high - far - 1, scale)
 
@@ -107,6 +108,6 @@ def support_of(constraint: Constraint) -> str | None:
 def far_points(support: str, dtype: Any) -> tuple[float, float]:
     """Points at which one parameter dominates the slope, so that neither is lost to rounding."""
     info = np.finfo(dtype)
-    huge, small = 2.0 ** (info.maxexp // 5), 2.0 ** -(info.nmant // 2)
+    huge, small = 2.0 ** (info.maxexp * 3 // 8), 2.0 ** -(info.nmant // 2)
     points = {"real": (0, huge), "positive": (1 / huge, huge), "unit": (small, 1 - small)}
     return points.get(support, (1, 1))

@@ -140,7 +140,13 @@ class Enumerate(IntegerKernel):
             )
 
         def draw(first: Any, uniform: jax.Array) -> PyTree:
-            logits = jax.vmap(weigh)(first + jnp.arange(width, dtype=x.dtype))
+            offsets, proof = first + jnp.arange(width, dtype=x.dtype), prove(leaf)
+            if proof.steps:
+                logits = jnp.where(
+                    offsets <= high - low, proof.table(leaf, low + offsets), -jnp.inf
+                )
+            else:
+                logits = jax.vmap(weigh)(offsets)
             faults = {"nan": jnp.isnan(logits).any(), "infinite": (logits == jnp.inf).any()}
             index, mass = choose(jnp.where(logits < jnp.inf, logits, -jnp.inf), uniform)
             return low + first + index, mass, faults
@@ -163,7 +169,7 @@ class Enumerate(IntegerKernel):
         """How many batches of how many values keep the arrays small."""
         count = dict(self.counts)[leaf.moving.indices[0]]
         largest = max([leaf.size, 1, *(trace.largest for trace in traces_in(leaf))])
-        batches = -(-count // max(1, _BATCH_NUMBERS // largest))
+        batches = 1 if prove(leaf).steps else -(-count // max(1, _BATCH_NUMBERS // largest))
         return batches, -(-count // batches)
 
 
@@ -205,7 +211,7 @@ class IntegerWalk(IntegerKernel):
 
 
 class StepTuner(Tuner):
-    """Scales each element's steps by how often it moved."""
+    """Scales each element's steps by how often it moved, and whether it kept to one direction."""
 
     def round_length(self, target: Target) -> int:
         return 25
@@ -214,7 +220,9 @@ class StepTuner(Tuner):
         self, target: Target, noise: PyTree, point: Point, shared: PyTree, scratch: PyTree
     ) -> tuple[Point, Info, PyTree, PyTree]:
         moved, info = self.kernel.move(target, noise, point, shared)
-        return moved, info, scratch, jax.tree.leaves(jax.tree.map(jnp.not_equal, moved.x, point.x))
+        pairs = zip(jax.tree.leaves(moved.x), jax.tree.leaves(point.x))
+        ways = [(new > old).astype(np.int8) - (new < old).astype(np.int8) for new, old in pairs]
+        return moved, info, scratch, ways
 
     def pool(
         self, target: Target, shared: PyTree, scratch: PyTree, window: Window
@@ -222,8 +230,11 @@ class StepTuner(Tuner):
         progress = window.done.astype(target.dtype) / window.total.astype(target.dtype)
         gain = jnp.clip(8 * (1 - progress), 0.5, 4)
 
-        def resize(size: jax.Array, moved: jax.Array) -> jax.Array:
-            rate = jnp.mean(moved, axis=(0, 1), dtype=target.dtype)
+        def resize(size: jax.Array, ways: jax.Array) -> jax.Array:
+            moves, net = (jnp.sum(x, axis=1, dtype=target.dtype) for x in (jnp.abs(ways), ways))
+            # On a long slope half of all steps are taken, however short, but all the same way.
+            drift = jnp.maximum(jnp.mean(net**2 / jnp.maximum(moves, 1), axis=0) - 1.5, 0)
+            rate = (jnp.mean(moves, axis=0) + drift) / ways.shape[1]
             return jnp.clip(size * jnp.exp(gain * (rate - 0.38)), 1, 2.0**62)
 
         return list(map(resize, shared, window.seen)), scratch

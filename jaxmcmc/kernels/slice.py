@@ -124,7 +124,7 @@ class EllipticalSlice(NaturalKernel):
         def path(angle: jax.Array) -> tuple[Point, jax.Array]:
             cos, sin = jnp.cos(angle), jnp.sin(angle)
             moved = (p.loc + cos * x + sin * y for p, x, y in zip(priors, centred, others))
-            value = structure.unflatten(moved)
+            value = jax.tree.unflatten(structure, moved)
             lp = target.lp_inside(value)
             return Point(value, lp), lp - point.lp + sin * (sin * gain + cos * overlap)
 
