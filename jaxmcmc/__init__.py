@@ -7,6 +7,8 @@ from jaxmcmc.drivers.host import sample
 from jaxmcmc.drivers.planner import plan
 from jaxmcmc.drivers.pure import run
 from jaxmcmc.drivers.starts import per_chain
+from jaxmcmc.ecosystem.blackjax import BlackJAX
+from jaxmcmc.ecosystem.numpyro import from_numpyro
 from jaxmcmc.importance.rejection import rejection
 from jaxmcmc.importance.sir import sir
 from jaxmcmc.importance.smc import smc
@@ -24,12 +26,14 @@ from jaxmcmc.kernels.tempering import Tempering
 from jaxmcmc.kernels.walk import RandomWalk
 from jaxmcmc.problems import SamplingWarning
 from jaxmcmc.result import Result, State
+from jaxmcmc.storage.results import load
 
 __all__ = [
     "HMC",
     "MALA",
     "NUTS",
     "Auto",
+    "BlackJAX",
     "Conditional",
     "Conjugate",
     "Draw",
@@ -52,6 +56,8 @@ __all__ = [
     "constraints",
     "diagnostics",
     "dist",
+    "from_numpyro",
+    "load",
     "per_chain",
     "plan",
     "plots",

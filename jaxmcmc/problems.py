@@ -181,7 +181,7 @@ def _mixing(draws: PyTree, flags: Flags) -> Iterator[Problem]:
         index = np.unravel_index(flat - ends[which] + x[0, 0].size, x.shape[2:])
         return element_name(name, tuple(map(int, index)))
 
-    rhat, ess = np.concatenate([_scores(x) for _, x in leaves], axis=1)
+    rhat, ess = np.concatenate([scores(x) for _, x in leaves], axis=1)
     if np.any(broken := np.isnan(ess)):
         yield Problem(
             "not_finite",
@@ -216,7 +216,7 @@ def _mixing(draws: PyTree, flags: Flags) -> Iterator[Problem]:
         yield Problem("ess", message.strip())
 
 
-def _scores(x: np.ndarray) -> np.ndarray:
+def scores(x: np.ndarray) -> np.ndarray:
     """Each element's R-hat and lowest ESS."""
     rhat, bulk, tail = convergence(x)
     # A discrete variable's tail quantile may be its only value there, which leaves no tail ESS.

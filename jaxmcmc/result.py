@@ -1,6 +1,8 @@
 """What a run returns."""
 
 import functools
+import os
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 import jax
@@ -47,6 +49,8 @@ class Result(Struct):
     derived: bool = static(default=False)
     """Whether `keep` made the draws."""
     diagnose: bool = static(default=True)
+    shortfall: Problem | None = static(default=None)
+    """Why the run ended before it had done what was asked."""
 
     has_chains: ClassVar[bool] = True
 
@@ -71,7 +75,7 @@ class Result(Struct):
     def problems(self) -> tuple[Problem, ...]:
         """Reasons to distrust the draws, each with what to do. Empty if the run is healthy."""
         whole = self._on_host((self.draws, self.flags, self.state.valid), "problems")
-        found = []
+        found = [self.shortfall] if self.shortfall else []
         for run in np.ndindex(self.state.batch_shape[:-1]):  # more than one under vmap
             prefix = f"Run {', '.join(map(str, run))}: " if run else ""
             own: tuple[PyTree, Flags, Any] = take(whole, run) if run else whole
@@ -81,6 +85,18 @@ class Result(Struct):
                 point = take(self._on_host(self.state.point, "problems"), run)
                 found += [Problem(kind, prefix + message) for kind, message in point.problems()]
         return tuple(found)
+
+    @property
+    def interrupted(self) -> bool:
+        """Whether Ctrl-C cut the run short."""
+        return self.shortfall is not None and self.shortfall.kind == "interrupted"
+
+    @property
+    def figures(self) -> dict[str, Any]:
+        """The kernel's own figures by name. Each is also an attribute."""
+        point = self.state.point
+        names = point.figures if isinstance(point, Reporting) else ()
+        return {name: getattr(point, name) for name in names}
 
     def __getattr__(self, name: str) -> Any:
         """The kernel's own figures, such as `log_evidence` after `Tempering`."""
@@ -97,6 +113,23 @@ class Result(Struct):
                 "jax.tree.map(lambda x: x[0], result).summary()"
             )
         return summarize(self._on_host(self.draws, "summary()"))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write one file that `mc.load` reads. An earlier one is replaced whole, or not at all."""
+        from jaxmcmc.storage.results import save  # which builds on this module
+
+        save(self, path)
+
+    def to_arviz(
+        self,
+        *,
+        dims: Mapping[str, Sequence[str | None]] | None = None,
+        coords: Mapping[str, Any] | None = None,
+    ) -> Any:
+        """The draws and stats for ArviZ. `dims` names a leaf's axes, and `coords` labels them."""
+        from jaxmcmc.ecosystem.arviz import to_arviz  # which builds on this module
+
+        return to_arviz(self, dims or {}, coords or {})
 
     def _on_host(self, tree: PyTree, name: str) -> PyTree:
         if is_traced(tree):

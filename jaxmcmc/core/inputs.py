@@ -3,6 +3,7 @@
 import contextlib
 import numbers
 import os
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -39,12 +40,15 @@ def count(value: Any, name: str, least: int = 1) -> int:
     return int(number)
 
 
+def total_memory() -> int:
+    if not hasattr(os, "sysconf"):  # Windows refuses the allocation itself
+        return sys.maxsize
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+
+
 def require_memory(needed: int, advice: str) -> None:
     """Refuse now what would otherwise be killed later: the system hands out memory on first use."""
-    if not hasattr(os, "sysconf"):  # Windows refuses the allocation itself
-        return
-    total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    if needed > 0.8 * total:
+    if needed > 0.8 * (total := total_memory()):
         raise ValueError(
             f"The draws would take {needed / 2**30:,.1f} GiB, and this machine has "
             f"{total / 2**30:,.1f} GiB of memory in all. {advice}"
@@ -98,6 +102,14 @@ def _narrow(array: np.ndarray) -> np.ndarray:
 
 
 def as_position(position: PyTree) -> PyTree:
+    """Arrays of real numbers. A function in a module's field becomes part of the structure."""
+
+    def fix_function(path: tuple[Any, ...], leaf: Any) -> Any:
+        in_field = any(isinstance(entry, jax.tree_util.GetAttrKey) for entry in path)
+        return jax.tree_util.Partial(leaf) if in_field and callable(leaf) else leaf
+
+    if any(map(callable, jax.tree.leaves(position))):
+        position = jax.tree.map_with_path(fix_function, position)
     leaves = []
     for name, leaf in named_leaves(position):
         array = leaf if is_traced(leaf) else np.asarray(leaf)

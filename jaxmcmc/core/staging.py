@@ -4,6 +4,7 @@ A staged function is a pytree. Its leaves are the data and the arrays that it cl
 structure holds the trace, so two of them share a compiled program exactly when the traces agree.
 """
 
+import dataclasses
 import inspect
 import math
 import weakref
@@ -40,9 +41,9 @@ class Trace:
 
     def __init__(self, jaxpr: Jaxpr, inputs: PyTree, output: PyTree) -> None:
         self.jaxpr, self.inputs, self.output = jaxpr, jax.tree.leaves(inputs), output
-        fingerprint, self.work, self.largest = _outline(jaxpr)
-        self._identity = (fingerprint, jax.tree.structure(output))
-        self._hash = hash(fingerprint)
+        self.fingerprint, self.work, self.largest = _outline(jaxpr)
+        self._identity = (self.fingerprint, jax.tree.structure(output))
+        self._hash = hash(self.fingerprint)
 
     def __hash__(self) -> int:
         return self._hash
@@ -188,7 +189,14 @@ def _freeze(value: Any, inner: list[Outline]) -> Hashable:
         return inner[-1].fingerprint, *map(by_value, getattr(value, "consts", ()))
     if isinstance(value, tuple | list):
         return tuple(_freeze(item, inner) for item in value)
-    return value if isinstance(value, Hashable) else object()
+    return value if isinstance(value, Hashable) else _Unhashable(value)
+
+
+@dataclasses.dataclass(eq=False)
+class _Unhashable:
+    """Equal to nothing else, so it is never cached, though a checkpoint can still compare it."""
+
+    value: Any
 
 
 def by_value(array: Any) -> Hashable:

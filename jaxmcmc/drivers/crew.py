@@ -37,8 +37,13 @@ class Crew:
         if self._bar is not None:
             self._bar.close()
 
+    @property
+    def shifts(self) -> int:
+        """How many groups each thread takes in turn."""
+        return -(-self._groups // (self._helpers + 1))
+
     def map(self, task: Callable[[int], Any]) -> list[Any]:
-        """`task(group)` for every group."""
+        """`task(group)` for every group. If one raises, the rest are `stopped` and waited for."""
         results, waiting = [None] * self._groups, iter(range(self._groups))
 
         def work() -> None:
@@ -47,10 +52,16 @@ class Crew:
                     if not self.stopped:
                         results[group] = task(group)
 
-        helpers = [self._pool.submit(work) for _ in range(self._helpers)]
-        work()
-        for helper in wait(helpers).done:
-            helper.result()
+        self.stopped, helpers = False, []
+        try:
+            helpers += (self._pool.submit(work) for _ in range(self._helpers))
+            work()
+            for helper in helpers:
+                helper.result()
+        except BaseException:
+            self.stopped = True
+            wait(helpers)
+            raise
         return results
 
     def report(self, steps: int) -> None:
@@ -58,7 +69,7 @@ class Crew:
             with self._lock:
                 self._bar.update(steps)
 
-    def excuse(self, steps: int) -> None:
-        """Take steps that will not be needed off the total."""
+    def expect(self, steps: int) -> None:
+        """Add to the total, or take off steps that will not be needed."""
         if self._bar is not None:
-            self._bar.total -= steps
+            self._bar.total += steps

@@ -1,18 +1,23 @@
 """`sample`: the interface for scripts and notebooks."""
 
+import math
+import numbers
+import os
 from collections.abc import Callable
 from typing import Any
 
 import jax
 
-from jaxmcmc.core.arrays import PyTree, bytes_of, default_float, is_traced
-from jaxmcmc.core.inputs import as_data, count, precision, require_memory, under_trace
+from jaxmcmc.core.arrays import PyTree, default_float, is_traced
+from jaxmcmc.core.inputs import as_data, count, precision, under_trace
 from jaxmcmc.core.kernel import Kernel
 from jaxmcmc.core.noise import seed_of
 from jaxmcmc.drivers.job import make_job
 from jaxmcmc.drivers.phases import make_schedule
-from jaxmcmc.drivers.runner import MEMORY_ADVICE, Runner
+from jaxmcmc.drivers.runner import Runner
 from jaxmcmc.drivers.starts import read_init
+from jaxmcmc.drivers.stepper import Stepper
+from jaxmcmc.drivers.stores import InMemory, OnDisk
 from jaxmcmc.problems import warn
 from jaxmcmc.result import Result
 
@@ -38,6 +43,8 @@ def sample(
     dtype: Any = None,
     progress: bool | None = None,
     diagnose: bool = True,
+    until_ess: float | None = None,
+    checkpoint: str | os.PathLike[str] | None = None,
 ) -> Result:
     """Draw from a density, on every core, and warn if the draws cannot be trusted.
 
@@ -59,7 +66,19 @@ def sample(
         dtype: float64 by default, whatever JAX's own setting; float32 is faster.
         progress: Show a bar. By default, only in a terminal or notebook, once a run takes a while.
         diagnose: False leaves R-hat and ESS out of `result.problems`.
+        until_ess: Go on past `draws` until every bulk and tail ESS reaches this and R-hat passes,
+            for at most a million draws in each chain.
+        checkpoint: A file to save to as the run goes. The same call continues from it, and with
+            a larger `draws` extends it.
+
+    Ctrl-C returns the draws so far, with `result.interrupted` set.
     """
+    if until_ess is not None:
+        if isinstance(until_ess, bool) or not isinstance(until_ess, numbers.Real):
+            raise TypeError(f"until_ess must be a number, such as 1000; got {until_ess!r}.")
+        if not 0 < until_ess < math.inf:
+            raise ValueError(f"until_ess must be positive and finite; got {until_ess}.")
+        diagnose = True
     if is_traced((key, init, kernel, data, constraints)) or under_trace():
         raise TypeError(_TRACED)
     with precision(dtype):
@@ -70,12 +89,12 @@ def sample(
         )
         if is_traced(job):
             raise TypeError(_TRACED)
+        store = InMemory(starts.chains) if checkpoint is None else OnDisk(starts.chains, checkpoint)
         # Before any array with a chain axis is made: there may be absurdly many chains.
-        kept = starts.chains * count(draws, "draws") * bytes_of(job.kept_template)
-        require_memory(kept, MEMORY_ADVICE)
+        store.require_room(job.kept_template, count(draws, "draws"))
         starts = starts.fit(job)
         schedule = make_schedule(job, starts.chains, draws, thin, warmup, starts.resumed)
-        result = Runner(job, schedule, seed, keep_warmup, progress).run(starts, data)
-    result = result.replace(diagnose=diagnose)
+        stepper = Stepper(job, schedule, seed, keep_warmup, store)
+        result = Runner(stepper, until_ess, diagnose).run(starts, data, progress)
     warn(result.problems)
     return result

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxmcmc.core.arrays import PyTree, repeat, take, zeros_of
 from jaxmcmc.core.inputs import count
@@ -18,6 +19,9 @@ from jaxmcmc.drivers.loop import Walk, advance, block_length
 from jaxmcmc.drivers.starts import Footing, begin
 
 _WINDOW_NUMBERS = 2**20
+
+EXACT_STEPS = {np.dtype(np.float32): 2**12, np.dtype(np.float64): MAX_STEPS}
+"""Shares of acceptance are rounded so that this many add up exactly, wherever a run is cut."""
 
 
 class Schedule(NamedTuple):
@@ -75,6 +79,7 @@ def sampling(job: Job, tuning: PyTree) -> Walk:
     @jax.jit
     def step(noise: PyTree, point: Point) -> tuple[Point, Info, PyTree]:
         point, info = kernel.move(target, noise, point, tuning)
+        info = _summable(info)
         return point, info, (point.x, info.stats | ({} if point.lp is None else {"lp": point.lp}))
 
     return Walk(
@@ -84,6 +89,17 @@ def sampling(job: Job, tuning: PyTree) -> Walk:
         target.dtype,
         job.ragged,
     )
+
+
+def _summable(info: Info) -> Info:
+    def rounded(share: Any) -> Any:
+        if (dtype := jnp.result_type(share)) not in EXACT_STEPS:
+            return share
+        grid = 2 ** (np.finfo(dtype).nmant + 1) / EXACT_STEPS[dtype]
+        return jnp.round(share * grid) / grid
+
+    blocks = info.blocks and {name: _summable(each) for name, each in info.blocks.items()}
+    return info.replace(accepted=jax.tree.map(rounded, info.accepted), blocks=blocks)
 
 
 class Warmup(Struct):

@@ -199,7 +199,7 @@ def programs_for(job: Job, chains: int) -> tuple[Programs, list[jax.Array]]:
     leaves = [placed[id(leaf)] for leaf in leaves]
     groups = Groups.of(job, chains)
     shapes = tuple((leaf.shape, leaf.dtype) for leaf in leaves)
-    key = (structure, shapes, groups, jax.default_device.value, _custom_behaviour(job))
+    key = (structure, shapes, groups, jax.default_device.value, custom_behaviour(job))
     with _cache_lock:
         programs = _cache[key] = _cache.pop(key, None) or Programs(job, groups)
         if len(_cache) > _CACHED_JOBS:
@@ -218,13 +218,15 @@ def _begin_all(job: Job, positions: PyTree) -> PyTree:
 def _has_custom_kernel(tree: PyTree) -> bool:
     nodes = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, Kernel))
     return any(
-        not type(node).__module__.startswith("jaxmcmc.") or _has_custom_kernel(vars(node))
+        not type(node).__module__.startswith("jaxmcmc.")
+        or hasattr(node, "calls_user_code")
+        or _has_custom_kernel(vars(node))
         for node in nodes
         if isinstance(node, Kernel)
     )
 
 
-def _custom_behaviour(job: Job) -> Hashable:
+def custom_behaviour(job: Job) -> Hashable:
     """What the user's own kernels compute today: like a density, they may read a global."""
     if not _has_custom_kernel(job.kernel):
         return None

@@ -1,201 +1,173 @@
-"""The host loop behind `sample`: it feeds groups of chains through the compiled programs."""
+"""One call of `sample`: it checks the starts, decides when to stop, and puts the result together."""
 
-import time
+import contextlib
+import functools
+from collections.abc import Iterator
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxmcmc.core.arrays import PyTree, bytes_of, take, template_of
-from jaxmcmc.core.inputs import nan_in, require_memory
-from jaxmcmc.core.noise import CHECKING, SAMPLING, WARMING, Seed, chain_seeds
+from jaxmcmc.core.arrays import PyTree, bytes_of, take
+from jaxmcmc.core.inputs import nan_in
+from jaxmcmc.core.noise import CHECKING, MAX_STEPS, chain_seeds
+from jaxmcmc.drivers import goal, resume
 from jaxmcmc.drivers.crew import Crew
-from jaxmcmc.drivers.job import Job
-from jaxmcmc.drivers.loop import Tally, first_row
-from jaxmcmc.drivers.phases import Schedule, Warmup, round_steps
+from jaxmcmc.drivers.legs import Chains
 from jaxmcmc.drivers.probes import probe
-from jaxmcmc.drivers.programs import programs_for
 from jaxmcmc.drivers.starts import Starts, require_footing
-from jaxmcmc.problems import Flags, wrong_conditionals
+from jaxmcmc.drivers.stepper import Place, Stepper
+from jaxmcmc.drivers.stores import allocate
+from jaxmcmc.problems import Flags, Problem, wrong_conditionals
 from jaxmcmc.result import Result, State
-
-MEMORY_ADVICE = "Store fewer draws with `thin`, or less of each draw with `keep`."
-
-_CHUNK_SECONDS = 0.1  # short enough for a live progress bar and a prompt Ctrl-C
 
 
 class Runner:
-    """One call of `sample`. Lists hold an entry for each group of chains."""
+    def __init__(self, stepper: Stepper, until_ess: float | None, diagnose: bool) -> None:
+        self.stepper, self.diagnose = stepper, diagnose
+        self.job, self.schedule, self.store = stepper.job, stepper.schedule, stepper.store
+        self.auditor = stepper.programs.auditor(self.job)
+        schedule, row = self.schedule, stepper.row
+        warmup_rows = schedule.warmup // schedule.thin if stepper.keep_warmup else 0
+        self.store.require_room(row, schedule.draws, besides=warmup_rows * bytes_of(row[0]))
+        self.store.reserve("draws", row, schedule.draws)
+        if stepper.keep_warmup:
+            self.store.reserve("warmup", row[0], warmup_rows)
+        self.goal = None
+        if until_ess is not None:
+            cap = min(goal.MOST_DRAWS, self.store.most_rows(row), MAX_STEPS // schedule.thin)
+            self.goal = goal.Goal(until_ess, cap)
 
-    def __init__(
-        self, job: Job, schedule: Schedule, seed: Seed, keep_warmup: bool, progress: bool | None
-    ) -> None:
-        self.job, self.schedule, self.seed, self.progress = job, schedule, seed, progress
-        self.programs, self.leaves = programs_for(job, schedule.chains)
-        self.groups = self.programs.groups
-        tunes = job.tuner and schedule.warmup
-        self.rounds = (
-            self.programs.tuner(job, schedule.round_length, keep_warmup) if tunes else None
-        )
-        self.auditor = self.programs.auditor(job)
-        self.sampler = self.programs.sampler(schedule.thin)
-        row = template_of(self.sampler.program.output[-1], skip_axes=2)
-        warmup_rows = schedule.warmup // schedule.thin if keep_warmup else 0
-        needed = schedule.draws * bytes_of(row) + warmup_rows * bytes_of(row[0])
-        require_memory(schedule.chains * needed, MEMORY_ADVICE)
-        self.rows = self._allocate(row, schedule.draws)
-        self.warmup_draws = self._allocate(row[0], warmup_rows) if keep_warmup else None
-
-    def run(self, starts: Starts, data: PyTree) -> Result:
-        schedule, groups = self.schedule, self.groups
+    def run(self, starts: Starts, data: PyTree, progress: bool | None) -> Result:
+        schedule, stepper, checkpoint = self.schedule, self.stepper, self.store.checkpoint
         total = schedule.chains * (schedule.warmup + schedule.steps)
-        with Crew(groups.number, total, self.progress) as self.crew:
-            self._begin(starts, data)
-            if self.rounds:
-                self._tune()
-            elif schedule.warmup:
-                self._advance(WARMING, schedule.warmup, self.warmup_draws)
-            positions, tally = self._advance(SAMPLING, schedule.steps, self.rows)
-        uses_density = self.job.uses_density
-        rounding, improper = probe(positions, self._evaluate) if uses_density else (None, None)
-        flags = Flags(tally, np.True_, rounding, improper, self._audit(positions), schedule.steps)
-        state = State.of_chains(
-            positions,
-            groups.join(self.points),
-            jax.device_get(self.tuning),
-            np.ones(schedule.chains, bool),
-        )
-        derived = self.job.keep is not None
-        return Result(*self.rows, state, flags, self.warmup_draws, derived=derived)
+        self.starts, (self.place, lp) = starts, self._begin(starts, data)
+        with contextlib.ExitStack() as stack:
+            crew = stack.enter_context(Crew(stepper.groups.number, total, progress))
+            if checkpoint:
+                stack.callback(checkpoint.close)
+                self._resume(resume.identify(stepper, starts, data), lp, crew)
+            try:
+                self._follow(stepper.warm_up(self.place, crew))
+                result = self._sample(crew)
+            except KeyboardInterrupt:
+                if checkpoint:
+                    checkpoint.flush()
+                if self.place.steps < schedule.thin:
+                    raise
+                return self._interrupted()
+            if checkpoint:
+                checkpoint.finish(result, resume.pack(stepper, self.place))
+            return result
 
-    def _allocate(self, row: PyTree, rows: int) -> PyTree:
-        return jax.tree.map(
-            lambda x: np.empty((self.schedule.chains, rows, *x.shape), x.dtype), row
-        )
-
-    def _seeds(self, purpose: np.uint32) -> list[Seed]:
-        return self.groups.split(chain_seeds(self.seed, purpose, self.schedule.chains))
-
-    def _evaluate(self, probes: list[PyTree]) -> np.ndarray:
-        return np.stack([self.programs.begin(self.leaves, positions)[1].lp for positions in probes])
-
-    def _audit(self, positions: PyTree) -> dict[str, Any]:
-        if not self.auditor:
-            return {}
-        first = take((chain_seeds(self.seed, CHECKING, 1), positions), 0)
-        return jax.device_get(self.auditor(self.leaves, self.tuning, *first))
-
-    def _begin(self, starts: Starts, data: PyTree) -> None:
-        points, footing, untuned = self.programs.begin(self.leaves, starts.positions)
-        self.points = self.groups.split(jax.tree.map(np.asarray, points))
-        self.first_points = points
-        self.tuning = jax.device_put(starts.tuning) if starts.resumed else untuned
+    def _begin(self, starts: Starts, data: PyTree) -> tuple[Place, np.ndarray]:
+        stepper = self.stepper
+        points, footing, untuned = stepper.programs.begin(stepper.leaves, starts.positions)
+        groups = stepper.groups.split(jax.tree.map(np.asarray, points))
+        tuning = jax.device_put(starts.tuning) if starts.resumed else untuned
         require_footing(self.job, footing, starts.positions, data)
-        if wrong := wrong_conditionals(self._audit(starts.positions)):
+        if wrong := wrong_conditionals(self._audit(tuning, starts.positions)):
             raise ValueError(wrong)
         if self.job.target.density is None and (name := nan_in(data)):
             # With no density to evaluate, a trial sweep shows whether the NaN matters.
-            tally = self._chunk(self._seeds(CHECKING)[0], self.points[0], 0, 1)[2]
+            tally = stepper.chunk(tuning, stepper.seeds(CHECKING)[0], groups[0], 0, 1)[2]
             for block, counts in tally.items():
                 if np.any(counts["invalid"]):
                     raise ValueError(
                         f"Cannot start chain {np.argmax(counts['invalid'])}: the draw of "
                         f"{block!r} is not valid, and {name} holds a NaN. Drop or fill it."
                     )
+        return Place(tuning, [Chains(0, each) for each in groups]), np.asarray(footing.lp)
 
-    def _tune(self) -> None:
-        assert self.rounds
-        schedule, groups = self.schedule, self.groups
-        plan = np.int32([schedule.warmup, schedule.flexible])
-        warmup = self.rounds.start(self.leaves, self.tuning, self.first_points, plan)
-        seeds = chain_seeds(self.seed, WARMING, schedule.chains)
-        rounds = self._tune_together if self.rounds.together else self._tune_apart
-        steps, self.points = rounds(seeds, warmup)
-        self.crew.excuse(schedule.chains * (schedule.warmup - steps))
-        self.warmup_draws = take(self.warmup_draws, np.s_[:, : steps // schedule.thin])
+    def _resume(self, identity: dict[str, str], lp: np.ndarray, crew: Crew) -> None:
+        checkpoint = self.store.checkpoint
+        assert checkpoint
+        if (packed := checkpoint.open(identity, lp)) is None:
+            self._follow(iter([self.place]))
+            return
+        if not (place := resume.unpack(self.stepper, packed, self.place)):
+            checkpoint.refuse("its chains' state does not fit this version of the kernel")
+        self.place, total = place, self.schedule.warmup + self.schedule.steps
+        done = int(place.rounds.done) if place.rounds else place.groups[0].steps
+        done += 0 if place.warmed is None else self.schedule.warmup
+        crew.expect(-self.schedule.chains * min(done, total))
 
-    def _tune_together(self, seeds: Seed, warmup: Warmup) -> tuple[int, list[PyTree]]:
-        assert self.rounds and self.rounds.together
-        done, total, length = 0, self.schedule.warmup, self.schedule.round_length
-        stride = (
-            1 if self.warmup_draws is not None else 2**26 // (self.schedule.chains * self.job.work)
-        )
-        while done < total:
-            until = np.int32(min(total, done + max(1, stride)))
-            warmup, self.tuning, draws = self.rounds.together(self.leaves, seeds, warmup, until)
-            before, done, total = done, int(warmup.done), int(warmup.total)
-            self._store_round(draws, slice(0, self.schedule.chains), before, done)
-        return done, self.groups.split(jax.tree.map(np.asarray, warmup.chains[0]))
+    def _follow(self, places: Iterator[Place]) -> None:
+        for self.place in places:
+            if self.store.checkpoint:
+                self.store.checkpoint.record(functools.partial(self._snapshot, self.place))
 
-    def _tune_apart(self, seeds: Seed, warmup: Warmup) -> tuple[int, list[PyTree]]:
-        assert self.rounds and self.rounds.apart
-        (explore, pool), seeds = self.rounds.apart, jax.device_put(self.groups.split(seeds))
-        warmup = warmup.replace(chains=self.groups.split(jax.tree.map(np.asarray, warmup.chains)))
+    def _sample(self, crew: Crew) -> Result:
+        draws, thin = self.schedule.draws, self.schedule.thin
+        while True:
+            self._follow(self.stepper.sample(self.place, crew, draws))
+            result = self._result(draws, self.diagnose)
+            wanted, shortfall = self.goal.wanted(result, draws) if self.goal else (draws, None)
+            if wanted == draws:
+                return _diagnosed(self._result(draws, True, shortfall) if shortfall else result)
+            del result  # so that its draws are freed once they have been copied
+            self.store.reserve("draws", self.stepper.row, wanted)
+            new_steps = max(0, wanted * thin - max(draws * thin, self.place.steps))
+            crew.expect(self.schedule.chains * new_steps)
+            draws = wanted
 
-        def one_round(group: int) -> PyTree:
-            own = warmup.replace(chains=warmup.chains[group])
-            chains, seen, draws = explore(self.leaves, seeds[group], own)
-            jax.block_until_ready(seen)
-            stop = done + round_steps(done, total, self.schedule.round_length)
-            self._store_round(draws, self.groups.span(group), done, stop)
-            return chains, seen
+    def _interrupted(self) -> Result:
+        draws = self.place.steps // self.schedule.thin
+        draws = draws if self.goal else min(draws, self.schedule.draws)
+        cure = "Make the same call" if self.store.checkpoint else "Pass result.state as init"
+        text = f"The run was interrupted after {draws:,} draws in each chain. {cure} to go on."
+        try:
+            return _diagnosed(self._result(draws, self.diagnose, Problem("interrupted", text)))
+        except KeyboardInterrupt:
+            text += " R-hat and ESS were not checked."
+            return self._result(draws, False, Problem("interrupted", text))
 
-        while (done := int(warmup.done)) < (total := int(warmup.total)):
-            parts = self.crew.map(one_round)
-            warmup, self.tuning = pool(self.leaves, warmup.replace(chains=None), parts)
-        return done, [points for points, _ in warmup.chains]
+    def _result(self, draws: int, diagnose: bool, shortfall: Problem | None = None) -> Result:
+        place, job = self.place, self.job
+        state, tally = self._state(place)
+        positions, uses_density = state.position, job.uses_density
+        rounding, improper = probe(positions, self._evaluate) if uses_density else (None, None)
+        errors = self._audit(place.tuning, positions)
+        flags = Flags(tally, np.True_, rounding, improper, errors, place.steps)
+        warmup_draws = None
+        if self.stepper.keep_warmup:
+            warmup_draws = self.store.read("warmup", (place.warmed or 0) // self.schedule.thin)
+        rows, derived = self.store.read("draws", draws), job.keep is not None
+        return Result(*rows, state, flags, warmup_draws, derived, diagnose, shortfall)
 
-    def _store_round(self, draws: PyTree, chains: slice, start: int, stop: int) -> None:
-        thin = self.schedule.thin
-        kept = slice((-start - 1) % thin, stop - start, thin)
-        _store(self.warmup_draws, draws, chains, start // thin, kept)
-        self.crew.report((stop - start) * (chains.stop - chains.start))
+    def _snapshot(self, place: Place) -> tuple[Result, PyTree]:
+        """What a checkpoint saves beside its rows."""
+        chains, draws = self.schedule.chains, place.steps // self.schedule.thin
+        if place.steps:
+            state, tally = self._state(place)
+        else:
+            state, tally = State(self.starts.positions, None, None, np.ones(chains, bool)), {}
+        reached = f"had {draws:,} draws in each chain" if place.steps else "was warming up"
+        text = f"This run is unfinished: it {reached} when it was last saved."
+        rows = allocate(self.stepper.row, chains, 0)
+        flags = Flags(tally, np.True_, None, None, {}, place.steps)
+        warmup_draws = rows[0] if self.stepper.keep_warmup else None
+        derived, shortfall = self.job.keep is not None, Problem("unfinished", text)
+        result = Result(*rows, state, flags, warmup_draws, derived, False, shortfall)
+        return result, resume.pack(self.stepper, place)
 
-    def _advance(self, purpose: np.uint32, steps: int, into: PyTree) -> tuple[PyTree, Tally]:
-        """Step every chain with fixed tuning. Returns the last positions and the tally."""
-        seeds, thin = self._seeds(purpose), self.schedule.thin
-        _, block, capacity = self.sampler
+    def _state(self, place: Place) -> tuple[State, PyTree]:
+        points, positions, tally = self.stepper.groups.join([each[1:] for each in place.groups])
+        valid = np.ones(self.schedule.chains, bool)
+        return State.of_chains(positions, points, jax.device_get(place.tuning), valid), tally
 
-        def advance(group: int) -> PyTree:
-            start, tallies, finished, chains = 0, [], None, self.groups.span(group)
+    def _evaluate(self, probes: list[PyTree]) -> np.ndarray:
+        begin, leaves = self.stepper.programs.begin, self.stepper.leaves
+        return np.stack([begin(leaves, positions)[1].lp for positions in probes])
 
-            def collect(rows: PyTree, start: int, stop: int) -> None:
-                base = first_row(start, block, thin)
-                if into is not None:
-                    fresh = slice(start // thin - base, stop // thin - base)
-                    rows = rows if purpose == SAMPLING else rows[0]
-                    _store(into, rows, chains, start // thin, fresh)
-                self.crew.report((stop - start) * (chains.stop - chains.start))
-
-            while start < steps and not self.crew.stopped:
-                stride = max(1, int(self.programs.steps_per_second * _CHUNK_SECONDS))
-                stop = min(steps, start + stride, (first_row(start, block, thin) + capacity) * thin)
-                began = time.perf_counter()
-                chunk = self._chunk(seeds[group], self.points[group], start, stop)
-                self.points[group], positions, tally, rows = chunk
-                if finished:  # copied while the next chunk runs
-                    collect(*finished)
-                tallies = [jax.tree.map(_add, tally, *tallies)]
-                if stop - start == stride:
-                    self.programs.steps_per_second = stride / (time.perf_counter() - began)
-                start, finished = stop, (rows, start, stop)
-            if finished and not self.crew.stopped:
-                collect(*finished)
-                return positions, tallies[0]
-
-        return self.groups.join(self.crew.map(advance))
-
-    def _chunk(self, seeds: Seed, points: PyTree, start: int, stop: int) -> PyTree:
-        return self.sampler.program(
-            self.leaves, self.tuning, seeds, points, np.int32([start, stop])
-        )
-
-
-def _store(into: PyTree, rows: PyTree, chains: slice, first: int, which: slice) -> None:
-    for whole, part in zip(jax.tree.leaves(into), jax.tree.leaves(rows), strict=True):
-        part = np.asarray(part)[: chains.stop - chains.start, which]
-        whole[chains, first : first + part.shape[1]] = part
+    def _audit(self, tuning: PyTree, positions: PyTree) -> dict[str, Any]:
+        if not self.auditor:
+            return {}
+        first = take((chain_seeds(self.stepper.seed, CHECKING, 1), positions), 0)
+        return jax.device_get(self.auditor(self.stepper.leaves, tuning, *first))
 
 
-def _add(counted: jax.Array, earlier: Any = 0) -> np.ndarray:
-    return earlier + np.asarray(counted)
+def _diagnosed(result: Result) -> Result:
+    """Find the problems now, while Ctrl-C still returns the draws."""
+    _ = result.problems
+    return result

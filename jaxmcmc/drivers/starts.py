@@ -16,6 +16,7 @@ from jaxmcmc.core.target import Point
 from jaxmcmc.dist.law import key_template
 from jaxmcmc.drivers.job import Job
 from jaxmcmc.result import Result, State
+from jaxmcmc.storage.trees import recast, same_layout
 
 
 class per_chain(Struct):
@@ -41,12 +42,16 @@ class Starts(NamedTuple):
     def fit(self, job: Job) -> "Starts":
         """In the job's dtypes, and without tuning that another kind of kernel left."""
         positions = job.conform(self.positions)
-        if not self.resumed:
-            return Starts(positions, None, False)
-        needed = jax.eval_shape(lambda job: job.kernel.init(job.target), job)
-        if _layout(needed) != _layout(self.tuning):
-            return Starts(positions, None, False)
-        return Starts(positions, jax.tree.map(_like, self.tuning, needed), True)
+        tuning, fits = fit_tuning(job, self.tuning) if self.resumed else (None, False)
+        return Starts(positions, tuning, fits)
+
+
+def fit_tuning(job: Job, tuning: PyTree) -> tuple[PyTree, bool]:
+    """Earlier tuning, perhaps from a file, as the job's kernel takes it; and whether it does."""
+    needed = jax.eval_shape(lambda job: job.kernel.init(job.target), job)
+    if not same_layout(needed, tuning):
+        return None, False
+    return jax.tree.map(_like, recast(tuning, needed), needed), True
 
 
 def read_init(init: Any, chains: int | None, seed: Seed) -> Starts:
@@ -101,10 +106,6 @@ def _stacked(positions: PyTree, chains: int | None) -> PyTree:
     if chains not in (None, length):
         raise ValueError(f"init holds {length} chains, but chains={chains}.")
     return positions
-
-
-def _layout(tree: PyTree) -> tuple[Any, list[tuple[int, ...]]]:
-    return jax.tree.structure(tree), [np.shape(leaf) for leaf in jax.tree.leaves(tree)]
 
 
 def _like(value: Any, template: Any) -> Any:

@@ -15,8 +15,9 @@ from jaxmcmc.core.shards import shardwise
 from jaxmcmc.core.struct import is_valid
 from jaxmcmc.drivers.job import Job, make_job
 from jaxmcmc.drivers.phases import Schedule, make_schedule, warm_up
-from jaxmcmc.drivers.starts import Footing, begin, require_footing
+from jaxmcmc.drivers.starts import Footing, begin, fit_tuning, require_footing
 from jaxmcmc.result import State
+from jaxmcmc.storage.trees import has_records
 
 
 class Sampler:
@@ -39,7 +40,7 @@ class Sampler:
         return self._locate(position, None)
 
     def refresh(self, state: State) -> State:
-        """`state` with its cached values recomputed: after new data, or an edited position."""
+        """`state` with its cached values recomputed: after new data, an edit, or `mc.load`."""
         return self._locate(_one_chain(state).position, state.tuning)
 
     def warmup(self, key: jax.Array, state: State, steps: int | None = None) -> State:
@@ -55,6 +56,8 @@ class Sampler:
         position = as_position(position)
         job = self._job(position)
         position = job.conform(position)
+        if has_records(tuning):  # it was loaded from a file
+            tuning, _ = fit_tuning(job, tuning)
         state, footing = _begin(job, position, tuning)
         if not is_traced(footing):
             require_footing(job, take(footing, None), take(position, None), self.data)

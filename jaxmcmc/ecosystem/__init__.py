@@ -1,0 +1,1 @@
+"""Adapters for ArviZ, NumPyro and BlackJAX. Each imports its package only when it is used."""
