@@ -105,7 +105,7 @@ def test_the_ladder_alone_around_gibbs_with_an_integer(expect):
 
 def test_replicas_that_do_not_travel_are_reported():
     with pytest.warns(mc.SamplingWarning, match="do not travel.*more rungs"):
-        result = sample_switch(1e-30, diagnose=False)
+        result = sample_switch(1e-12, draws=200, diagnose=False)
     assert "round_trips" in [problem.kind for problem in result.problems]
 
 

@@ -90,17 +90,19 @@ class LadderTuner(Tuner):
             seed = Stream(noise, CHECKING, target.dtype).seed()
             rung = seed[0] % len(shared.betas)
             sights = seed, *(target.unconstrain(take(point.values, i)) for i in (-1, rung))
-        return moved, take(infos, -1), scratch, (seen, infos.accepted, entry.rejections, sights)
+        # No spacing helps a draw of the reference that falls outside the target's support.
+        inside = entry.bridges.total[0, 0] > 0
+        rejections = entry.rejections.at[0].set(jnp.where(inside, entry.rejections[0], 0))
+        return moved, take(infos, -1), scratch, (seen, infos.accepted, rejections, sights)
 
     def pool(
         self, target: Target, shared: Ladder, scratch: PyTree, window: Window
     ) -> tuple[Ladder, PyTree]:
         seen, accepted, rejections, sights = window.seen
 
-        def pool(rung: Target, own: PyTree, scratch: PyTree, *seen: PyTree) -> PyTree:
-            return self._inner(target).pool(
-                rung, own, scratch, Window(*seen, window.done, window.total)
-            )
+        def pool(rung: Target, own: PyTree, scratch: PyTree, seen: PyTree, accepted: Any) -> PyTree:
+            own_window = window.replace(seen=seen, accepted=accepted)
+            return self._inner(target).pool(rung, own, scratch, own_window)
 
         by_rung = _move_axis(scratch, 1, 0), *_move_axis((seen, accepted), 2, 0)
         tunings, scratch = self._each_rung(target, shared, pool, *by_rung)

@@ -241,10 +241,10 @@ def _search(target: Target, stage: _Stage, stream: Stream, batch: int) -> Atlas:
     picked = take(stage.values, stream.seed((min(particles, batch, 2048),))[0] % particles)
     rows = jax.vmap(target.unconstrain)(picked)
     starts = rows[:visits].at[0].set(rows[jnp.argmax(surprises(target, stage.atlas, rows))])
-    visits = jnp.where(last | (stage.number % due == 0), visits, 0)
+    climbs = jnp.where(last | (stage.number % due == 0), visits, 0)
     scouts = jnp.where(last, min(max(4, int(share)), 300), 0)
     effort = min(2**10 * particles, MOST_EFFORT)
-    return search(target, stage.atlas, stream.seed(), starts, visits, scouts, effort)
+    return search(target, stage.atlas, stream.seed(), starts, climbs, scouts, effort)
 
 
 def _jump(job: Job, seed: Seed, stage: _Stage, each: Any) -> _Stage:

@@ -92,12 +92,19 @@ class Replicas(Reporting):
         trips, rates = self.round_trips, self.swap_rates
         if trips.sum() >= _ENOUGH_TRIPS * trips.size:
             return
-        advice = (
-            f"Swaps between rungs {np.argmin(rates)} and {np.argmin(rates) + 1} succeed "
-            f"{np.min(rates):.0%} of the time: use more rungs, or a closer reference."
-            if np.min(rates) < 0.2
-            else "Take more draws (`thin` saves memory), or use a kernel that mixes faster."
-        )
+        worst = np.argmin(rates)
+        if rates[worst] >= 0.2:
+            advice = "Take more draws (`thin` saves memory), or use a kernel that mixes faster."
+        elif worst == 0 and np.median(rates) >= 0.2:
+            advice = (
+                f"Only {rates[0]:.1%} of the reference's draws enter the ladder: declare the "
+                "target's bounds as constraints, or give a reference within them."
+            )
+        else:
+            advice = (
+                f"Some neighbours swap only {rates[worst]:.0%} of the time: use more rungs, a "
+                "longer warmup or a closer reference."
+            )
         yield (
             "round_trips",
             f"The replicas do not travel: {trips.size} chain(s) made {trips.sum()} round trips "

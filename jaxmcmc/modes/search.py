@@ -69,7 +69,7 @@ def _scout(target: Target, atlas: Atlas, home: Mode, seed: Seed, effort: int) ->
     batch = min(256, max(4, 2**20 // max(trace.largest, size)))
     affordable = min(effort // (trace.work + 30 * size + size**2), 64 * 4 ** min(size, 5))
     kind, distance, luck = Stream(seed, 0, dtype).uniform((3,))
-    near, far = jnp.log(jnp.where(kind < 0.5, *jnp.asarray([_WIDTHS, _UNITS], dtype)))
+    near, far = jnp.log(jnp.asarray([_UNITS, _WIDTHS], dtype))[(kind < 0.5).astype(int)]
 
     def survey(index: jax.Array, best: PyTree) -> PyTree:
         stream = Stream(seed, index + 1, dtype)
