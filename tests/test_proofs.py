@@ -131,7 +131,7 @@ def test_dependent_labels(terms):
 
 times = np.array([2.0, -0.5, np.nan, 9.0])
 CHANGES = [
-    lambda k: stats.norm.logpdf(Y, jnp.where(N < k, 1.0, -2.0)) + jnp.sin(k) / 4,
+    lambda k: stats.norm.logpdf(Y, jnp.where(N < k, 1.0, -2.0)) + jnp.sin(k) / 4,  # noqa: SIM300
     lambda k: jnp.where(k <= times, Y, Y**2) + jnp.where(times <= k, N, -1.0),
     lambda k: jnp.where(k < N, Y, jnp.log(N - 0.0 + (N == 0)) - np.where(N == 3, np.inf, 0)),
     lambda k: jnp.where(k >= times, X, -(X**2)),

@@ -187,7 +187,9 @@ class IntegerWalk(IntegerKernel):
 
     def noise(self, target: Target, stream: Stream, tuning: PyTree) -> PyTree:
         def one(size: jax.Array, low: Any, high: Any) -> PyTree:
-            far = 10 * size if low is None or high is None else jnp.asarray(high, size.dtype) - low
+            far = 10 * size
+            if low is not None and high is not None:
+                far = jnp.asarray(high, size.dtype) - jnp.asarray(low, size.dtype)
             size = jnp.where(stream.uniform(size.shape) < 1 / 8, far, size).astype(size.dtype)
             reach = jnp.clip(size, 1, np.iinfo(default_int()).max // 4)
             signed = reach * (2 * stream.uniform(size.shape) - 1)
