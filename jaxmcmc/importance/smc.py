@@ -25,7 +25,7 @@ from jaxmcmc.importance.weights import normalise, resample, shuffle
 from jaxmcmc.modes.atlas import Atlas
 from jaxmcmc.modes.bridge import optimal_bridge
 from jaxmcmc.modes.path import require_temperable, tempered, tilt
-from jaxmcmc.modes.search import MOST_EFFORT, search, surprises
+from jaxmcmc.modes.search import MOST_EFFORT, THOROUGH_SIZE, search, surprises
 from jaxmcmc.problems import Problem, warn
 
 MOST_STAGES = 1000
@@ -233,7 +233,7 @@ def _next_gap(tilts: jax.Array, room: jax.Array) -> jax.Array:
 
 
 def _search(target: Target, stage: _Stage, stream: Stream, batch: int) -> Atlas:
-    """Climb from a few particles, and at the end send out scouts, all in proportion to the job."""
+    """Climb from a few particles, and at the end send out scouts, in proportion to the job."""
     assert stage.atlas
     particles, last = len(stage.tilts), stage.beta == 1
     share = particles / target.size**2  # a climb costs about as much as size² particles' moves
@@ -242,9 +242,12 @@ def _search(target: Target, stage: _Stage, stream: Stream, batch: int) -> Atlas:
     rows = jax.vmap(target.unconstrain)(picked)
     starts = rows[:visits].at[0].set(rows[jnp.argmax(surprises(target, stage.atlas, rows))])
     climbs = jnp.where(last | (stage.number % due == 0), visits, 0)
-    scouts = jnp.where(last, min(max(4, int(share)), 300), 0)
-    effort = min(2**10 * particles, MOST_EFFORT)
-    return search(target, stage.atlas, stream.seed(), starts, climbs, scouts, effort)
+    scouts, effort = min(max(4, int(share)), 300), min(2**10 * particles, MOST_EFFORT)
+    if target.size <= THOROUGH_SIZE:  # however few the particles, since here it can succeed
+        scouts, effort = max(scouts, 12 * target.size**2), MOST_EFFORT
+    return search(
+        target, stage.atlas, stream.seed(), starts, climbs, jnp.where(last, scouts, 0), effort
+    )
 
 
 def _jump(job: Job, seed: Seed, stage: _Stage, each: Any) -> _Stage:

@@ -17,6 +17,9 @@ from jaxmcmc.importance.weights import normalise, usable
 from jaxmcmc.modes.atlas import Atlas, Mode
 
 MOST_EFFORT = 2**23
+THOROUGH_SIZE = 5
+"""Up to this many dimensions, that effort finds a far mode that is ten times narrower."""
+
 _CLIMBS = 24
 _STRIDES = (0.0, 1 / 256, 1 / 32, 1 / 8, 1 / 3, 1.0, 3.0, 10.0)
 _WIDTHS, _UNITS = (3.0, 1000.0), (2.0, 200.0)
@@ -67,7 +70,9 @@ def _scout(target: Target, atlas: Atlas, home: Mode, seed: Seed, effort: int) ->
     assert target.density is not None
     trace = target.density.trace
     batch = min(256, max(4, 2**20 // max(trace.largest, size)))
-    affordable = min(effort // (trace.work + 30 * size + size**2), 64 * 4 ** min(size, 5))
+    affordable = min(
+        effort // (trace.work + 30 * size + size**2), 64 * 4 ** min(size, THOROUGH_SIZE)
+    )
     kind, distance, luck = Stream(seed, 0, dtype).uniform((3,))
     near, far = jnp.log(jnp.asarray([_UNITS, _WIDTHS], dtype))[(kind < 0.5).astype(int)]
 
