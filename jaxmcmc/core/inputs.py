@@ -1,6 +1,7 @@
 """Turning what users pass into checked arrays, on the host wherever possible."""
 
 import contextlib
+import dataclasses
 import numbers
 import os
 import sys
@@ -114,7 +115,11 @@ def as_position(position: PyTree) -> PyTree:
     for name, leaf in named_leaves(position):
         array = leaf if is_traced(leaf) else np.asarray(leaf)
         if not is_float(array.dtype) and array.dtype.kind not in "biu":
-            raise TypeError(f"init must hold real numbers, but {name!r} is {leaf!r}.")
+            hint = " Register its class with jax.tree_util.register_dataclass."
+            raise TypeError(
+                f"init must hold real numbers, but {name!r} is {leaf!r}."
+                + hint * dataclasses.is_dataclass(leaf)
+            )
         leaves.append(array if is_traced(array) else _narrow(array))
     if not any(leaf.size for leaf in leaves):
         raise ValueError("init holds no numbers. Give a starting position, such as 0.0.")

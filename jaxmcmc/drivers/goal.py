@@ -1,4 +1,4 @@
-"""`until_ess`: how many draws to take next, judged from the draws alone so that a key repeats it."""
+"""`until_ess`: how far to go, judged from the draws alone so that a key repeats it."""
 
 import math
 from typing import NamedTuple
@@ -18,7 +18,7 @@ class Goal(NamedTuple):
     cap: int
 
     def wanted(self, result: Result, draws: int) -> tuple[int, Problem | None]:
-        """The draws to have in all, which is `draws` to stop; and the problem if that falls short."""
+        """The draws to have in all (`draws` to stop), and the problem if that falls short."""
         ess = np.concatenate([[], *(scores(x)[1] for x in jax.tree.leaves(result.draws) if x.size)])
         # More draws are no cure for a constant or a NaN, and `problems` reports those.
         lowest = ess[ess > 0].min() if np.any(ess > 0) else 0.0

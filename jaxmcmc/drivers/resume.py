@@ -13,7 +13,7 @@ from jaxmcmc.storage.trees import recast, same_layout
 
 
 def identify(stepper: Stepper, starts: Starts, data: PyTree) -> dict[str, str]:
-    """By the argument of `sample` to blame. A change shows in later entries too, so order counts."""
+    """By the argument to blame. A change may show in later entries too, so order counts."""
     job, schedule = stepper.job, stepper.schedule
     return digests(
         {

@@ -1,4 +1,4 @@
-"""One call of `sample`: it checks the starts, decides when to stop, and puts the result together."""
+"""One call of `sample`: it checks the starts, decides when to stop, and builds the result."""
 
 import contextlib
 import functools
@@ -56,6 +56,10 @@ class Runner:
                 if self.place.steps < schedule.thin:
                     raise
                 return self._interrupted()
+            except OSError as error:
+                if checkpoint:
+                    error.add_note(f"{checkpoint.path} still holds its last save.")
+                raise
             if checkpoint:
                 checkpoint.finish(result, resume.pack(stepper, self.place))
             return result

@@ -117,7 +117,8 @@ class Stepper:
         else:
             stretches = self._apart(seeds, warmup, crew)
         before = int(warmup.done)
-        for warmup, tuning, draws in stretches:
+        for stretch in stretches:
+            warmup, tuning, draws = stretch
             done, total = int(warmup.done), int(warmup.total)
             if self.keep_warmup:
                 self._keep_round(draws, before, done)

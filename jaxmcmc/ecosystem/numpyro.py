@@ -122,7 +122,7 @@ class Model:
             self.dims[name] = [plates.get(axis) for axis in range(batch)]
 
     def _trace(self, key: jax.Array, values: Mapping[str, Any]) -> Sites:
-        """Continuous sites start near the middle of their supports, discrete ones from the prior."""
+        """Continuous sites start near the middle of their supports; discrete ones are drawn."""
         from numpyro.handlers import seed, substitute, trace
         from numpyro.infer import init_to_uniform
 
@@ -145,7 +145,7 @@ class Model:
         natural = {name: x for name, x in position.items() if name not in self.free}
         # The key serves a `param` that draws its fixed value.
         model = substitute(seed(self._model, 0), natural)
-        return model, *self._at_precision(), {name: position[name] for name in self.free}
+        return model, *self._at_precision(), {n: x for n, x in position.items() if n in self.free}
 
     def _at_precision(self) -> PyTree:
         """The model's arguments, as concrete as they came: it may use them for shapes."""

@@ -1,0 +1,186 @@
+"""ArviZ, BlackJAX, Equinox and Flax, against the real packages."""
+
+import arviz as az
+import blackjax
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import matplotlib.pyplot as plt
+import numpy as np
+import pytest
+from flax import linen
+
+import jaxmcmc as mc
+
+KEY = jax.random.key(0)
+quiet = pytest.mark.filterwarnings("ignore::jaxmcmc.SamplingWarning")
+
+
+def normal(position):
+    return -sum(jnp.sum(x**2) for x in jax.tree.leaves(position)) / 2
+
+
+def assert_same(a, b):
+    jax.tree.map(np.testing.assert_array_equal, a, b)
+
+
+@pytest.fixture(scope="module")
+def result():
+    kernel = mc.Gibbs({"mu": mc.RandomWalk(2.4), "w": mc.MALA(1.0)})
+    start = {"mu": 0.0, "w": np.zeros((2, 3))}
+    return mc.sample(KEY, normal, start, kernel, draws=3000, warmup=50, keep_warmup=True)
+
+
+def test_arviz_summary_and_plots(result):
+    data = result.to_arviz(dims={"w": [None, "school"]}, coords={"school": ["a", "b", "c"]})
+    assert data.posterior["w"].dims == ("chain", "draw", "w_dim_0", "school")
+    assert_same(data.posterior["w"].sel(school="b").values, result.draws["w"][..., 1])
+    assert_same(data.sample_stats["diverging"].values, result.stats["w.diverging"])
+    assert data.warmup_posterior["mu"].shape == (4, 50) and "lp" in data.sample_stats
+    theirs, ours = az.summary(data, round_to="none"), result.summary()
+    for column in "mean", "ess_bulk":
+        assert theirs.loc["w[1, c]", column] == pytest.approx(ours["w[1, 2]"][column])
+    plt.switch_backend("agg")
+    for plot in az.plot_trace, az.plot_forest:
+        plot(data, var_names=["mu"])
+        assert any(axes.has_data() for axes in plt.gcf().axes)
+        plt.close("all")
+
+
+def test_names_survive_arviz_and_netcdf(result, tmp_path):
+    names = ["$a_b", "평균", "a.b", "Mu", "mu", "m/s", "chain", "w_dim_0"]
+    draws = {name: result.draws["mu"] + i for i, name in enumerate(names)}
+    draws |= {"a": {"b": -result.draws["mu"]}, "w": result.draws["w"] > 0}
+    result.replace(draws=draws, warmup_draws=None).save(tmp_path / "fit.mcmc")
+    mc.load(tmp_path / "fit.mcmc").to_arviz().to_netcdf(str(tmp_path / "fit.nc"), engine="h5netcdf")
+    back = az.from_netcdf(str(tmp_path / "fit.nc"), engine="h5netcdf")
+    renamed = {"m/s": "m∕s", "chain": "chain_", "w_dim_0": "w_dim_0_", "a.b": "a.b_"}
+    for name in names:
+        variable = back.posterior[renamed.get(name, name)]
+        assert_same(variable.values, draws[name])
+        assert variable.attrs.get("long_name", variable.name) == name
+    assert_same(back.posterior["a.b"].values, draws["a"]["b"])
+    assert_same(back.sample_stats["lp"].values, result.stats["lp"])
+    assert "평균" in az.summary(back, var_names=["평균"]).index
+
+
+@pytest.mark.parametrize(
+    "labels",
+    [{"dims": {"W": ["a"]}}, {"dims": {"mu": ["a"]}}, {"coords": {"school": [1, 2, 3]}}],
+)
+def test_labels_that_do_not_fit_are_refused(result, labels):
+    with pytest.raises(ValueError, match=r"dims"):
+        result.to_arviz(**labels)
+
+
+def gamma_and_normal(p):
+    return 2 * jnp.log(p["g"]) - 2 * p["g"] - (p["y"] - p["g"]) ** 2 / 2
+
+
+START, POSITIVE = {"g": 1.0, "y": 0.0}, {"g": mc.constraints.positive}
+
+
+def test_blackjax_nuts_under_sample(expect, compiling):
+    def fit(step_size):
+        kernel = mc.BlackJAX(
+            blackjax.nuts, step_size=step_size, inverse_mass_matrix=np.ones(2), max_num_doublings=6
+        )
+        return mc.sample(KEY, gamma_and_normal, START, kernel, constraints=POSITIVE, draws=4000)
+
+    fit(0.1)
+    with compiling() as compiled:
+        result = fit(0.15)
+    g, y = result.draws["g"], result.draws["y"]
+    expect(g, 1.5), expect((g - 1.5) ** 2, 0.75), expect((y - g) ** 2, 1)
+    np.testing.assert_allclose(result.stats["lp"], 2 * np.log(g) - 2 * g - (y - g) ** 2 / 2)
+    assert not compiled and not result.problems and result.stats["n_steps"].max() > 3
+
+
+def walk(logdensity, scale):
+    return blackjax.additive_step_random_walk.normal_random_walk(logdensity, scale)
+
+
+def test_blackjax_kernels_as_gibbs_blocks_under_run(expect):
+    blocks = {"g": mc.BlackJAX(walk, scale=1.0), "y": mc.BlackJAX(blackjax.mala, step_size=0.8)}
+    result = jax.jit(
+        lambda key: mc.run(
+            key, gamma_and_normal, START, mc.Gibbs(blocks), constraints=POSITIVE, draws=8000
+        )
+    )(KEY)
+    expect(result.draws["g"], 1.5), expect((result.draws["y"] - 1.5) ** 2, 1.75)
+    assert not result.problems and 0.2 < result.block_acceptance["g"].mean() < 0.6
+
+
+@quiet
+def test_a_blackjax_step_costs_no_extra_evaluation_and_sees_its_closure():
+    scale = [1e-9]
+    kernel = mc.BlackJAX(lambda logdensity: walk(logdensity, scale[0]))
+    assert np.ptp(mc.sample(KEY, normal, 0.0, kernel).draws) < 1e-5
+    scale[0] = 1.0
+    assert np.ptp(mc.sample(KEY, normal, 0.0, kernel).draws) > 1
+    sampler = kernel.bind(lambda x: jnp.cos(x) - x**2)
+    state = sampler.init(KEY, 0.0)
+    assert jax.jit(sampler.step).lower(KEY, state).compile().as_text().count(" cosine(") == 1
+
+
+def test_blackjax_algorithms_that_sample_something_else_are_refused():
+    for kernel in (
+        mc.BlackJAX(blackjax.mclmc, L=1.0, step_size=0.5),
+        mc.BlackJAX(blackjax.elliptical_slice, mean=np.zeros(2), cov=np.ones(2)),
+        mc.BlackJAX(blackjax.mgrad_gaussian, covariance=np.eye(2)),
+    ):
+        with pytest.raises(ValueError, match="would not sample logdensity"):
+            mc.sample(KEY, normal, np.zeros(2), kernel)
+    with pytest.raises(TypeError, match="without the density"):
+        mc.BlackJAX(blackjax.mala(normal, 0.1))
+
+
+X = np.linspace(-1, 1, 7)[:, None]
+Y = 2 * X + 1
+
+
+def equinox_model():
+    model = eqx.nn.MLP(1, 1, 1, 0, final_activation=jax.nn.identity, key=KEY)
+    return model, lambda model: jax.vmap(model)(X)
+
+
+def linen_model():
+    layer = linen.Dense(1)
+    return layer.init(KEY, X), lambda variables: layer.apply(variables, X)
+
+
+def nnx_model():
+    # Flax 0.12.12 cannot import its NNX half on JAX 0.12.2.
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
+    graph, state = nnx.split(nnx.Linear(1, 1, rngs=nnx.Rngs(0)))
+    return state, lambda state: nnx.merge(graph, state)(X)
+
+
+def test_activations_inside_a_deep_network_stay_functions():
+    network = eqx.nn.Sequential([eqx.nn.MLP(1, 1, 3, 2, key=KEY), eqx.nn.Lambda(jnp.tanh)])
+    sampler = mc.RandomWalk(0.1).bind(lambda net: normal(net) + normal(net(X[0])))
+    state = sampler.init(KEY, network)
+    assert state.position(X[0]) == network(X[0]) != 0
+    assert all(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(sampler.step(KEY, state)))
+
+
+@pytest.mark.parametrize("make", [equinox_model, linen_model, nnx_model])
+def test_networks_are_positions(make, expect, tmp_path):
+    start, predict = make()
+
+    def logdensity(network):
+        return normal(network) + normal(predict(network) - Y)
+
+    def fit(init, **options):
+        return mc.sample(KEY, logdensity, init, mc.RandomWalk(), draws=4000, **options)
+
+    result = fit(start, checkpoint=tmp_path / "run")
+    means = {"bias": 7 / 8, "kernel": 2 * np.sum(X**2) / (1 + np.sum(X**2))}
+    for name, leaf in mc.names.named_leaves(result.draws):
+        expect(leaf, means["bias" if "bias" in name else "kernel"])
+    assert_same(fit(make()[0], checkpoint=tmp_path / "run"), result)
+    assert list(mc.load(tmp_path / "run").summary()) == list(result.summary())
+    loaded = mc.load(tmp_path / "run", like=start)
+    assert_same(fit(loaded.state).draws, fit(result.state).draws)
+    assert predict(jax.tree.map(lambda x: x[0, -1], loaded.draws)).shape == Y.shape
+    assert len(loaded.to_arviz().posterior.data_vars) == 2
