@@ -75,16 +75,24 @@ class Result(Struct):
     def problems(self) -> tuple[Problem, ...]:
         """Reasons to distrust the draws, each with what to do. Empty if the run is healthy."""
         whole = self._on_host((self.draws, self.flags, self.state.valid), "problems")
+        superchains = int(np.min(getattr(self.state.tuning, "superchains", 0)))
         found = [self.shortfall] if self.shortfall else []
         for run in np.ndindex(self.state.batch_shape[:-1]):  # more than one under vmap
             prefix = f"Run {', '.join(map(str, run))}: " if run else ""
             own: tuple[PyTree, Flags, Any] = take(whole, run) if run else whole
-            for problem in find_problems(*own, self.diagnose, self.derived):
+            for problem in find_problems(*own, self.diagnose, self.derived, superchains):
                 found.append(Problem(problem.kind, prefix + problem))
             if isinstance(self.state.point, Reporting):
                 point = take(self._on_host(self.state.point, "problems"), run)
                 found += [Problem(kind, prefix + message) for kind, message in point.problems()]
         return tuple(found)
+
+    @property
+    def method(self) -> str:
+        """What warm-up chose, with a line for each kernel that had a choice to make."""
+        first = take(self._on_host(self.state.tuning, "method"), (0,) * len(self.state.batch_shape))
+        nodes = jax.tree.leaves(first, is_leaf=lambda node: hasattr(node, "describe"))
+        return "\n".join(node.describe() for node in nodes if hasattr(node, "describe"))
 
     @property
     def interrupted(self) -> bool:
@@ -139,4 +147,6 @@ class Result(Struct):
     def __repr__(self) -> str:
         leaves = named_leaves(self.draws)
         shapes = ", ".join(f"{name}: {getattr(x, 'shape', x)}" for name, x in leaves[:8])
-        return f"Result({shapes}{', ...' if len(leaves) > 8 else ''})"
+        head = f"Result({shapes}{', ...' if len(leaves) > 8 else ''})"
+        concrete = all(isinstance(x, np.ndarray) for _, x in leaves)
+        return f"{head}\n{self.method}".strip() if concrete else head

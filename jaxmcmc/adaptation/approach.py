@@ -16,7 +16,7 @@ from jaxmcmc.core.target import Point, Target
 from jaxmcmc.hamiltonian.dynamics import Dynamics, Stride, slope
 from jaxmcmc.hamiltonian.metric import Scales
 
-EVALUATIONS = 6
+_EVALUATIONS = 6
 _SCATTER_RADII = (1.0, 0.3, 0.05, 3e-3, 1e-4, 1e-6)
 
 
@@ -33,9 +33,14 @@ class Descent(Struct):
 
 
 def approach(
-    target: Target, seed: Seed, point: Point, descent: Descent, scatter: jax.Array
+    target: Target,
+    seed: Seed,
+    point: Point,
+    descent: Descent,
+    scatter: jax.Array,
+    active: jax.Array,
 ) -> tuple[Point, Descent]:
-    """A few steps. A chain's first call only moves it off a shared start, if `scatter` says to."""
+    """A few steps, if `active`. The first call only steps off a shared start (`scatter`)."""
     size, dtype = target.size, target.dtype
     dynamics = Dynamics(target, Scales(descent.scale))
     hot = 2 * size + 10  # more kinetic energy than a chain ever has at equilibrium
@@ -61,7 +66,7 @@ def approach(
             ahead.momentum,
             jnp.minimum(step_size * factor, 1),
             ~taken | past_peak | ~jnp.isfinite(ahead.kinetic),
-            moves + taken,
+            moves + taken.astype(dtype),
             shifts + jnp.where(taken, ((ahead.point.x - here.x) / descent.scale) ** 2, 0),
             turns + jnp.where(taken, (ahead.force - phase.force) ** 2, 0),
         )
@@ -70,7 +75,7 @@ def approach(
     zeros = jnp.zeros(size, dtype)
     first = (point, descent.momentum, descent.step_size, ~falling, zeros[0], zeros, zeros)
     point, momentum, step_size, refresh, moves, shifts, turns = lax.fori_loop(
-        0, EVALUATIONS, step, first
+        0, jnp.where(active, _EVALUATIONS, 0), step, first
     )
 
     change = fisher_scales(shifts / moves, turns / moves, 100)
@@ -83,4 +88,4 @@ def approach(
     begun = descent.replace(
         scale=lax.rsqrt(jnp.maximum(jnp.abs(slope(point)), 1)), started=jnp.asarray(True)
     )
-    return point, select(descent.started, refitted, begun)
+    return point, select(active, select(descent.started, refitted, begun), descent)

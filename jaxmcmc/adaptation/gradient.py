@@ -21,9 +21,15 @@ from jaxmcmc.core.kernel import Info, Plan, Tuner, Window
 from jaxmcmc.core.noise import Stream
 from jaxmcmc.core.struct import Struct, static
 from jaxmcmc.core.target import Point, Target
+from jaxmcmc.hamiltonian import moves
 from jaxmcmc.hamiltonian.dynamics import slope
-from jaxmcmc.hamiltonian.moves import RETRIES, Report, Style, Tuning, transition
+from jaxmcmc.hamiltonian.moves import Report, Style, transition
+from jaxmcmc.hamiltonian.tuning import RETRIES, Tuning
 
+MANY_CHAINS = 200
+"""From this many on, chains keep in step where they can, and start in groups for nested R-hat."""
+
+_SUPERCHAINS = 32
 _ROUND = 10
 _APPROACH_ROUNDS = 5
 
@@ -56,10 +62,15 @@ class GradientTuner(Tuner):
         return _ROUND
 
     def start(self, target: Target, tuning: Tuning, plan: Plan) -> Shared:
+        grouped = plan.scatter & (plan.chains >= MANY_CHAINS and target.context is None)
+        superchains = jnp.where(grouped, _SUPERCHAINS, tuning.superchains)
+        rejection = 1 - jnp.asarray(self.acceptance, target.dtype)
+        if self.style.mixed and plan.chains >= MANY_CHAINS:
+            rejection /= 3  # so that retries become needless
         return Shared(
-            tuning,
+            tuning.replace(retries=jnp.int32(RETRIES), superchains=superchains),
             History.empty(target, plan.chains, plan.round_length),
-            Controls.initial(jnp.asarray(self.acceptance, target.dtype)),
+            Controls.initial(rejection),
             plan,
             age=tuning.learnt.astype(target.dtype),
             closing=jnp.int32(0),
@@ -71,31 +82,24 @@ class GradientTuner(Tuner):
         return Scratch(Descent.initial(target), shared.age == 0)
 
     def noise(self, target: Target, stream: Stream, shared: Shared) -> PyTree:
-        return stream.seed()
+        return moves.noise(stream)
 
     def explore(
         self, target: Target, noise: PyTree, point: Point, shared: Shared, scratch: Scratch
     ) -> tuple[Point, Info, Scratch, PyTree]:
-        style = self.style._replace(retries=RETRIES, forgiving=True)
-
-        def descend() -> PyTree:
-            scatter = shared.plan.scatter & (target.context is None)
-            return *approach(target, noise, point, scratch.descent, scatter), Report.empty(
-                target
-            ).pack()
-
-        def move() -> PyTree:
-            moved, _, report = transition(target, noise, point, shared.tuning, style)
-            return moved, scratch.descent, report.pack()
-
-        point, descent, report = lax.cond(scratch.approaching, descend, move)
-        seen = (point.x, slope(point), point.logdensity, report)
-        return (
-            point,
-            Info(Report.unpack(report).accepted, {}, {}),
-            scratch.replace(descent=descent),
-            seen,
+        # One of the two loops takes no turns. Under vmap, a branch would always run both.
+        scatter = shared.plan.scatter & (target.context is None)
+        point, descent = approach(
+            target, noise[0], point, scratch.descent, scatter, scratch.approaching
         )
+        tuning = shared.tuning.replace(
+            repeats=jnp.where(scratch.approaching, 0, shared.tuning.repeats)
+        )
+        point, info, report = transition(
+            target, noise, point, tuning, self.style._replace(warming=True)
+        )
+        seen = (point.x, slope(point), point.logdensity, report.pack())
+        return point, Info(info.accepted, {}, {}), scratch.replace(descent=descent), seen
 
     def pool(
         self, target: Target, shared: Shared, scratch: Scratch, window: Window
@@ -103,24 +107,25 @@ class GradientTuner(Tuner):
         x, score, logdensity, reports = window.seen
         length, repeats = x.shape[1], shared.tuning.repeats.astype(target.dtype)
         places = standing(x, score, logdensity, shared.heights)
-        rounds, early = window.done // length, 2 * window.done < window.total
-        late = (rounds >= _APPROACH_ROUNDS) | (4 * window.done > window.total)
-        climbing = early & jnp.any(places.climbing & ~places.behind)
-        age = jnp.where(climbing, ((shared.age > 0) | late).astype(target.dtype), shared.age + 1)
+        rounds, early = window.done // length, window.done < window.total // 2
+        overdue = (rounds >= _APPROACH_ROUNDS) | (window.done > window.total // 4)
+        # Among many chains, a few always seem to climb, or to lag, by chance.
+        climbing = early & (jnp.mean(places.climbing & ~places.behind) > 0.1)
+        together = jnp.mean(places.behind) < 0.02
+        age = jnp.where(climbing, ((shared.age > 0) | overdue).astype(target.dtype), shared.age + 1)
 
         # A chain that is behind goes on alone, and joins the leader only once it has stalled.
-        rescued = jnp.where(early, places.lost & (age > 0) & (rounds >= 3), places.behind)
+        patient = early & (shared.closing == 0)
+        rescued = jnp.where(patient, places.lost & (age > 0) & (rounds >= 3), places.behind)
         rescued &= target.context is None
-        sources = jnp.where(
-            rescued, places.leader.astype(jnp.int32), jnp.arange(len(x), dtype=jnp.int32)
-        )
-        approaching = (age == 0) | (places.behind & ~rescued & early)
+        sources = jnp.where(rescued, places.leader.astype(jnp.int32), _ancestors(shared, rounds))
+        approaching = (age == 0) | (places.behind[sources] & patient)
 
         moving = ~scratch.approaching & ~places.behind
         totals = Report.unpack(jnp.sum(jnp.where(moving[:, None, None], reports, 0), axis=(0, 1)))
         count = jnp.sum(moving, dtype=target.dtype) * length * repeats
         # Kernels that do not retry would have diverged where warm-up had to.
-        diverged = totals.diverging > 0 if self.style.retries else totals.level > 0.05 * count
+        diverged = totals.diverging > 0 if self.style.mixed else totals.level > 0.05 * count
         before = (shared.controls, shared.tuning.step_size)
         controls, step_size = select(
             count > 0, steer(*before, totals, count, age, diverged), before
@@ -129,17 +134,13 @@ class GradientTuner(Tuner):
         kept = length * jnp.maximum(1, jnp.floor(0.75 * age))
         history = shared.history.extend(jnp.stack([x, score]), ~places.behind, repeats, kept)
         final = (shared.closing > 0) | (window.total - window.done < window.total // 10 + length)
-        tuning, informed = self._refit(
-            target, shared.tuning.replace(step_size=step_size), history, controls, age, final
-        )
+        tuning = shared.tuning.replace(step_size=step_size)
+        tuning, informed = self._refit(target, tuning, history, controls, age, final)
         ready = final | (shared.plan.flexible & informed & controls.steady)
-        closing = jnp.where(
-            (age > 1) & ~jnp.any(places.behind), shared.closing + ready.astype(jnp.int32), 0
-        )
+        closing = jnp.where((age > 1) & together, shared.closing + ready.astype(jnp.int32), 0)
         tuning = select(age > 0, tuning, shared.tuning)
-        shared = Shared(
-            tuning, history, controls, shared.plan, age, closing, places.height[sources], sources
-        )
+        heights = places.height[sources]
+        shared = Shared(tuning, history, controls, shared.plan, age, closing, heights, sources)
         return shared, scratch.replace(approaching=approaching)
 
     def _refit(
@@ -161,21 +162,23 @@ class GradientTuner(Tuner):
             return fit_metric(seen.x, seen.score, seen.count, most, tuning.metric, doubt)
 
         # A large fit costs more than a round, so it waits until the history has grown by 40%.
-        due = (target.size <= 16) | (jnp.floor(2 * jnp.log2(age + 0.01)) > 2 * jnp.log2(age - 0.99))
+        grown = jnp.floor(2 * jnp.log2(age + 0.01)) > 2 * jnp.log2(age - 0.99)
+        due = grown | (target.size <= 16)
         metric = lax.cond((age > 0) & due & ~(final & (age > 1)), fit, lambda: tuning.metric)
         spread = jnp.sqrt(seen.variance / metric.variances)
         spread = jnp.where(jnp.isfinite(spread) & (spread > 0), spread, 1)
         # The largest of many noisy estimates is too high by about this much.
         luck = jnp.exp(jnp.sqrt(math.log(2 * target.size) / seen.count))
-        tuning = tuning.replace(metric=metric, centre=seen.centre, spread=spread)
         width = jnp.clip(jnp.max(spread) / luck, 1, 100)
+        tuning = tuning.replace(metric=metric, centre=seen.centre, spread=spread)
         tuning = choose_durations(tuning, controls, width, age)
         if self.style.mixed:
             tuning = choose_mix(target, tuning, controls, seen.rate, width, age)
         # A nearly Gaussian density is known from few draws. Others have tails to find.
         needed = (60 + 2 * target.size) * jnp.clip(controls.cost, 1, 2.5)
-        needed = jnp.minimum(needed, 0.35 * history.weight.size)
-        return tuning, (seen.effective > needed) & (age >= 3) & due
+        enough = seen.effective > jnp.minimum(needed, 0.35 * history.weight.size)
+        burnt_in = age * _ROUND * seen.effective > 10 * seen.count
+        return tuning, enough & burnt_in & (age >= 3) & due
 
     def sources(self, shared: Shared) -> jax.Array:
         return shared.sources
@@ -184,4 +187,14 @@ class GradientTuner(Tuner):
         return shared.plan.flexible & (shared.closing > 1)
 
     def finish(self, target: Target, shared: Shared) -> Tuning:
-        return shared.tuning.replace(learnt=jnp.asarray(True))
+        # One chain's retry holds up a whole batch, so many chains do without if they can.
+        in_step = (shared.controls.retried < 0.005) & (shared.plan.chains >= MANY_CHAINS)
+        retries = jnp.where(in_step, 0, shared.tuning.retries)
+        return shared.tuning.replace(retries=retries, learnt=jnp.asarray(True))
+
+
+def _ancestors(shared: Shared, rounds: jax.Array) -> jax.Array:
+    """Each chain itself, except that the first round gathers each superchain at one point."""
+    chains = jnp.arange(shared.plan.chains, dtype=jnp.int32)
+    gathers = (rounds == 1) & shared.plan.scatter & (shared.tuning.superchains > 0)
+    return jnp.where(gathers, chains % _SUPERCHAINS, chains)

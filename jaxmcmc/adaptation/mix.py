@@ -8,8 +8,9 @@ import jax.numpy as jnp
 from jaxmcmc.core.staging import traces_in
 from jaxmcmc.core.struct import Struct
 from jaxmcmc.core.target import Target
-from jaxmcmc.hamiltonian.moves import MAX_STEPS, Report, Tuning
+from jaxmcmc.hamiltonian.moves import Report
 from jaxmcmc.hamiltonian.trajectory import REFINEMENT
+from jaxmcmc.hamiltonian.tuning import MAX_STEPS, Tuning
 
 _LARGEST_STEP = 1.9
 
@@ -23,8 +24,9 @@ class Controls(Struct):
     """The share of trajectories that no wall or jump stops."""
     reach: jax.Array
     """How much walls and jumps shorten the trajectories."""
+    retried: jax.Array
     cost: jax.Array
-    """Evaluations of the density for each trajectory."""
+    """Retries, and evaluations of the density, for each trajectory."""
     leaps: jax.Array
     leapt: jax.Array
     """Recent leaps, and how many were accepted."""
@@ -32,9 +34,9 @@ class Controls(Struct):
     """Whether the last round changed the step size and the reach only a little."""
 
     @classmethod
-    def initial(cls, acceptance: jax.Array) -> "Controls":
-        one = jnp.ones_like(acceptance)
-        return cls(1 - acceptance, one, one, one, 0 * one, 0 * one, jnp.asarray(False))
+    def initial(cls, rejection: jax.Array) -> "Controls":
+        one = jnp.ones_like(rejection)
+        return cls(rejection, one, one, one, one, 0 * one, 0 * one, jnp.asarray(False))
 
 
 def steer(
@@ -60,19 +62,22 @@ def steer(
     steady = jnp.all((shifts > 0.75) & (shifts < 1.33))
     cost = (totals.evaluations - totals.leaps) / count
     leaps, leapt = 0.7 * controls.leaps + totals.leaps, 0.7 * controls.leapt + totals.leapt
-    return Controls(rejection, jnp.minimum(passing, 1), reach, cost, leaps, leapt, steady), new_size
+    passing, retried = jnp.minimum(passing, 1), totals.level / count
+    return Controls(rejection, passing, reach, retried, cost, leaps, leapt, steady), new_size
 
 
 def choose_durations(
     tuning: Tuning, controls: Controls, width: jax.Array, age: jax.Array
 ) -> Tuning:
-    """A quarter turn forgets a whitened Gaussian coordinate; one `width` times as wide takes longer."""
+    """A quarter turn forgets a whitened Gaussian coordinate; a larger `width` takes longer."""
     quarter = controls.reach * math.pi / 2
     # Small steps mean a density far from Gaussian, whose tails turn more slowly than its bulk.
     tails = 0.7 * jnp.clip(_LARGEST_STEP - tuning.step_size, 0, 0.8)
     affordable = tuning.step_size * jnp.minimum(16 * age, MAX_STEPS)
     longest = jnp.minimum(quarter * (1.6 * width - 0.4 + tails), affordable)
-    return tuning.replace(shortest=jnp.minimum(0.8 * quarter, longest / 1.5), longest=longest)
+    shortest = jnp.minimum(0.8 * quarter, longest / 1.5)
+    brief = jnp.minimum(1.5 * (1 - controls.passing), 0.35)
+    return tuning.replace(shortest=shortest, longest=longest, brief=brief)
 
 
 def choose_mix(
@@ -89,9 +94,10 @@ def choose_mix(
     overhead = 0.3 + 7000 / (1400 + work)
 
     # Leaps free a chain from the tails. Where one step already turns a quarter, few are needed.
-    wanted = jnp.clip(controls.cost - 1.2 + (overhead - 1) / 2 + (controls.reach < 1), 0.1, 1)
+    wanted = jnp.clip(controls.cost - 1.2 + (overhead - 1) / 2, 0.1, 1)
+    wanted = jnp.where(controls.reach < 1, 1, wanted) if target.context is None else 0
     success = (controls.leapt + 0.5) / (controls.leaps + 1)
-    leaps = wanted * jnp.clip(3 * success * (controls.cost + 1), 0.02, 1) * (target.context is None)
+    leaps = wanted * jnp.clip(3 * success * (controls.cost + 1), 0.02, 1)
 
     # Where one step turns a quarter, theory knows the rate better than a short history does.
     gaussian = (controls.cost < 1.5) & (controls.reach == 1)

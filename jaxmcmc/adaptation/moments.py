@@ -17,9 +17,9 @@ class Moments(Struct):
     @classmethod
     def of(cls, rows: jax.Array, weight: jax.Array, dense: bool) -> "Moments":
         # Shifting first keeps the mean's rounding error small beside the spread.
-        shifted = rows - rows[0]
+        shifted = rows - rows[:1]
         offset = jnp.mean(shifted, axis=0)
-        centred = shifted - offset
+        centred = shifted - offset[None]
         squares = matmul(centred.T, centred) if dense else jnp.sum(centred**2, axis=0)
         return cls(weight, rows[0] + offset, squares / len(rows))
 

@@ -66,7 +66,7 @@ def select(condition: Any, chosen: PyTree, otherwise: PyTree) -> PyTree:
 
 
 def branch(condition: Any, chosen: PyTree, otherwise: PyTree) -> PyTree:
-    """`select` for a scalar. On a CPU, outside `vmap`, it is a real branch that can be predicted."""
+    """`select` for a scalar. On a CPU, outside `vmap`, a real branch that can be predicted."""
     if jax.default_backend() != "cpu":
         return select(condition, chosen, otherwise)
     first, second = (lambda a, _: jax.lax.optimization_barrier(a)), (lambda _, b: b)

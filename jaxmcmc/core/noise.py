@@ -74,8 +74,8 @@ def key_of(seed: Seed) -> jax.Array:
 class Stream:
     """The random numbers of one step. Each request takes the next unused slots."""
 
-    def __init__(self, seed: Seed, step: Any, dtype: Any) -> None:
-        self.dtype = np.dtype(dtype)
+    def __init__(self, seed: Seed, step: Any, dtype: Any, common: Seed | None = None) -> None:
+        self.dtype, self._common = np.dtype(dtype), seed if common is None else common
         self._seed, self._step, self._used = seed, jnp.asarray(step).astype(np.uint32), 0
 
     def seed(self, shape: Shape = ()) -> Seed:
@@ -84,6 +84,11 @@ class Stream:
         slots = lax.iota(np.uint32, size).reshape(shape) if shape else np.uint32(0)
         slots, self._used = slots + np.uint32(self._used), self._used + size
         return _hash(self._seed, self._step, slots)
+
+    def common_seed(self) -> Seed:
+        """A seed that all the chains of a run share at this step."""
+        self._used += 1
+        return _hash(self._common, self._step, np.uint32(self._used - 1))
 
     def key(self) -> jax.Array:
         """A key for `jax.random`."""

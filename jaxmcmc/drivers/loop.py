@@ -10,12 +10,15 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jaxmcmc.core.arrays import PyTree, size_of, take, template_of, zeros_of
 from jaxmcmc.core.kernel import Info
 from jaxmcmc.core.noise import Seed, Stream
 from jaxmcmc.core.staging import stage
+
+_COMMON = (np.uint32(0x243F6A88), np.uint32(0x85A308D3))  # any fixed seed serves
 
 Tally = dict[str, dict[str, jax.Array]]
 """Counts of acceptances and faults, by Gibbs block ("" without blocks) and then by name."""
@@ -91,7 +94,7 @@ def advance(
     step = jax.jit(over_chains(walk.step, chains, walk.ragged))
 
     def noise_at(t: jax.Array) -> PyTree:
-        return over_chains(lambda s: walk.noise(Stream(s, origin + t, walk.dtype)), chains)(seeds)
+        return over_chains(lambda s: walk.noise(Stream(s, origin + t, walk.dtype, _COMMON)), chains)(seeds)
 
     noise_at = jax.jit(noise_at)
     _, info, row = jax.eval_shape(step, jax.eval_shape(noise_at, start), carry)

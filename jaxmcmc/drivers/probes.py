@@ -45,6 +45,6 @@ def probe(positions: PyTree, evaluate: Callable[[list[PyTree]], Any]) -> tuple[A
         # A proper density falls faster than 1/x far out.
         flat = lps[-1] - lps[0] > -math.log(_leap(lps.dtype)) - 1e-3
     escaped = xp.zeros(lps.shape[1], bool)
-    for x in jax.tree.leaves(positions):
+    for x in filter(lambda x: is_float(x.dtype), jax.tree.leaves(positions)):
         escaped |= xp.any(abs(x.reshape(len(x), -1)) > _FAR, axis=1)
     return rounding, escaped & flat

@@ -14,8 +14,6 @@ DENSE_LIMIT = 64
 RANK = 32
 """How many directions can be stretched above the limit."""
 
-_BLOCK = 8
-
 
 class Metric(Struct):
     """x = scale * (S z), where the symmetric S multiplies each row of `basis` by its `stretch`."""
@@ -66,16 +64,15 @@ class Metric(Struct):
     def _mix(self, z: jax.Array) -> jax.Array:
         if self.matrix is not None:
             return matmul(self.matrix, z)
-
-        def add(mixed: jax.Array, basis: jax.Array, stretch: jax.Array) -> jax.Array:
-            return mixed + matmul((stretch - 1) * matmul(basis, z), basis)
-
         if jax.default_backend() != "cpu":
-            return add(z, self.basis, self.stretch)
-        # The loop skips unused rows, and XLA emits far faster products inside a small loop.
-        basis, stretch = self.basis.reshape(-1, _BLOCK, len(z)), self.stretch.reshape(-1, _BLOCK)
-        blocks = (self.rank + _BLOCK - 1) // _BLOCK
-        return jax.lax.fori_loop(0, blocks, lambda i, mixed: add(mixed, basis[i], stretch[i]), z)
+            return z + matmul((self.stretch - 1) * matmul(self.basis, z), self.basis)
+
+        # Row by row skips the unused rows, and avoids XLA's slow code for thin products.
+        def add(row: jax.Array, mixed: jax.Array) -> jax.Array:
+            direction = self.basis[row]
+            return mixed + (self.stretch[row] - 1) * matmul(direction, z) * direction
+
+        return jax.lax.fori_loop(0, self.rank, add, z)
 
 
 class Scales(Struct):

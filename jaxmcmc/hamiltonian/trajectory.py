@@ -107,7 +107,12 @@ def travel(
         finer = jnp.asarray(REFINEMENT ** jnp.arange(8, dtype=jnp.int32))[level]
         tolerance = jnp.where(level < retries, _TOLERANCE, DIVERGENCE)
         path = integrate(
-            dynamics, origin, stride_of(size / finer), steps * finer, tolerance, forgive
+            dynamics,
+            origin,
+            stride_of(size / finer.astype(size.dtype)),
+            steps * finer,
+            tolerance,
+            forgive,
         )
         errors = path.errors(start)
         evaluations = outcome.evaluations + path.steps

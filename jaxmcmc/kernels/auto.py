@@ -3,7 +3,7 @@
 from jaxmcmc.core.arrays import PyTree
 from jaxmcmc.core.target import Point, Target
 from jaxmcmc.hamiltonian.dynamics import why_no_gradient
-from jaxmcmc.hamiltonian.moves import RETRIES, Style
+from jaxmcmc.hamiltonian.moves import Style
 from jaxmcmc.kernels.hamiltonian import GradientKernel
 
 
@@ -23,7 +23,7 @@ class Auto(GradientKernel):
 
     @property
     def style(self) -> Style:
-        return Style(mixed=True, retries=RETRIES)
+        return Style(mixed=True)
 
     def locate(self, target: Target, value: PyTree, lp: object = None) -> Point:
         gradient = not why_no_gradient(target)

@@ -13,9 +13,11 @@ from jaxmcmc.core.noise import Stream
 from jaxmcmc.core.struct import Requirements, static
 from jaxmcmc.core.target import Point, Target
 from jaxmcmc.dist.base import is_positive
+from jaxmcmc.hamiltonian import moves
 from jaxmcmc.hamiltonian.dynamics import why_no_gradient
 from jaxmcmc.hamiltonian.metric import Scales
-from jaxmcmc.hamiltonian.moves import Style, Tuning, transition
+from jaxmcmc.hamiltonian.moves import Style, transition
+from jaxmcmc.hamiltonian.tuning import Tuning
 
 
 class GradientKernel(Kernel):
@@ -47,7 +49,7 @@ class GradientKernel(Kernel):
             )
 
     def init(self, target: Target) -> PyTree:
-        return Tuning.initial(target) if self.step_size is None else None
+        return Tuning.initial(target, type(self).__name__) if self.step_size is None else None
 
     def tuner(self, target: Target) -> Tuner | None:
         return (
@@ -60,10 +62,12 @@ class GradientKernel(Kernel):
         if tuning is not None:
             return tuning
         size, ones = jnp.asarray(self.step_size, target.dtype), jnp.ones(target.size, target.dtype)
-        return Tuning.initial(target).replace(step_size=size, metric=Scales(ones))
+        return Tuning.initial(target, type(self).__name__).replace(
+            step_size=size, metric=Scales(ones)
+        )
 
     def noise(self, target: Target, stream: Stream, tuning: PyTree) -> PyTree:
-        return stream.seed()
+        return moves.noise(stream)
 
     def move(
         self, target: Target, noise: PyTree, point: Point, tuning: PyTree

@@ -28,6 +28,9 @@ class NUTS(GradientKernel):
             raise ValueError(f"max_depth must be at most 30; got {self.max_depth}.")
         super().__post_init__()
 
+    def noise(self, target: Target, stream: Stream, tuning: PyTree) -> Seed:
+        return stream.seed()
+
     def move(self, target: Target, noise: Seed, point: Point, tuning: PyTree) -> tuple[Point, Info]:
         tuning = self.resolve(target, tuning)
         dynamics = Dynamics(target, tuning.metric)

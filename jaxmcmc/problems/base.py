@@ -1,0 +1,50 @@
+"""A problem, the evidence that problems are read from, and the warning that reports them."""
+
+import warnings
+from collections.abc import Iterable
+from typing import Any
+
+from jaxmcmc.core.struct import Struct, static
+
+
+class SamplingWarning(UserWarning):
+    """The draws may be wrong. `result.problems` holds the same text."""
+
+
+class Problem(str):
+    """A message, with a `kind` for programs to test."""
+
+    kind: str
+
+    def __new__(cls, kind: str, message: str) -> "Problem":
+        problem = super().__new__(cls, message)
+        problem.kind = kind
+        return problem
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Problem, (self.kind, str(self))
+
+
+class Flags(Struct):
+    """Fixed-shape evidence that a run gathers, even under a trace."""
+
+    tally: dict[str, dict[str, Any]]
+    """For each block and chain, the number of acceptances and of each fault."""
+    valid_settings: Any
+    rounding: Any
+    """For each chain, the rounding noise in the log density."""
+    improper: Any
+    conditional_errors: dict[str, Any]
+    steps: int = static()
+
+    @property
+    def acceptance(self) -> dict[str, Any]:
+        counts = {block: tally["accepted"] for block, tally in self.tally.items()}
+        return {block: n / self.steps for block, n in counts.items() if n is not None}
+
+
+def warn(problems: Iterable[str]) -> None:
+    """Emit one warning, pointing at the caller's caller."""
+    if lines := [f"- {problem}" for problem in problems]:
+        text = "\n".join(["These draws may be wrong:", *lines])
+        warnings.warn(text, SamplingWarning, stacklevel=3)

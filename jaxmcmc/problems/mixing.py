@@ -1,0 +1,119 @@
+"""Problems that R-hat and the effective sample size show."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from jaxmcmc.core.arrays import PyTree, is_float
+from jaxmcmc.diagnostics import convergence, nested_rhat
+from jaxmcmc.names import element_name, named_leaves
+from jaxmcmc.problems.base import Flags, Problem
+
+_SEVERAL_MODES = " If the chains sit in separate modes, use mc.Tempering()."
+_MOST_DRAWS = 2**21
+_SHORT = 1000
+
+
+def mixing_problems(draws: PyTree, flags: Flags, superchains: int) -> Iterator[Problem]:
+    """If `superchains` is not 0, chains whose numbers are equal modulo it began at one point."""
+    leaves = [(name, _thinned(x)) for name, x in named_leaves(draws) if x.size]
+    if not leaves:
+        return
+    chains, length = leaves[0][1].shape[:2]
+    nested = length < _SHORT and 0 < 4 * superchains <= chains
+    if length < 4 and not nested:
+        yield Problem("ess", "R-hat and ESS need at least 4 draws in each chain. Take more draws.")
+        return
+    ends = np.cumsum([x[0, 0].size for _, x in leaves])
+
+    def worst(bad: np.ndarray, index: Any) -> str:
+        which = int(np.searchsorted(ends, index, side="right"))
+        name, x = leaves[which]
+        element = np.unravel_index(index - ends[which] + x[0, 0].size, x.shape[2:])
+        others = int(np.sum(bad)) - 1
+        return element_name(name, tuple(map(int, element))) + f" (and {others} more)" * (others > 0)
+
+    def disagreement(name: str, rhat: np.ndarray, limit: float) -> Iterator[Problem]:
+        if np.any(high := rhat > limit):
+            yield Problem(
+                "rhat",
+                f"Poor mixing: {name} is {rhat.max():.3f} for {worst(high, np.argmax(rhat))}, and "
+                f"should be under {limit:.3g}. The chains, or their halves, disagree. "
+                + _advice(flags)
+                + _SEVERAL_MODES * bool(rhat.max() > 1.1 and chains > 1),
+            )
+
+    disagreements: list[Problem] = []
+    if nested:
+        members = chains // superchains
+        labels = np.arange(members * superchains) % superchains
+        rhat = np.concatenate([np.ravel(nested_rhat(x[: len(labels)], labels)) for _, x in leaves])
+        limit = math.sqrt(1.02 + 3 / (members * max(1, length / 10)))
+        disagreements += disagreement("nested R-hat", np.where(rhat < np.inf, rhat, 1), limit)
+    if length < 4:
+        yield from disagreements
+        return
+
+    rhat, ess = np.concatenate([scores(x) for _, x in leaves], axis=1)
+    if np.any(broken := np.isnan(ess)):
+        yield Problem(
+            "not_finite",
+            f"Some draws of {worst(broken, np.argmax(broken))} are NaN or infinite. Look for an "
+            "overflow in the density or in `keep`.",
+        )
+    if np.any(constant := ess == 0):
+        yield Problem(
+            "constant",
+            f"{worst(constant, np.argmax(constant))} is constant in every chain, so nothing shows "
+            "that it was explored. Check that its block can move it, and the precision.",
+        )
+    rhat, ess = np.where(broken | constant, 1, rhat), np.where(broken | constant, np.inf, ess)
+    # The largest of many R-hats is higher by chance alone, and so is that of short chains.
+    limit = 1.01 + 0.005 * math.log10(len(rhat))
+    limit = math.sqrt(limit**2 + 20 / length) if nested else limit
+    disagreements = disagreements or list(
+        disagreement("R-hat", np.nan_to_num(rhat, nan=np.inf, posinf=np.inf), limit)
+    )
+    yield from disagreements
+    if np.any(low := ess < (enough := min(400, 100 * chains))):
+        message = (
+            f"Poor mixing: the effective sample size (ESS) is {ess.min():.0f} for "
+            f"{worst(low, np.argmin(ess))}, and should be at least {enough}."
+        )
+        yield Problem("ess", message if disagreements else f"{message} {_advice(flags)}")
+
+
+def _thinned(x: np.ndarray) -> np.ndarray:
+    """Ranking a variable takes several copies of it. Millions of draws settle the matter."""
+    stride = min(-(-x.shape[0] * x.shape[1] // _MOST_DRAWS), x.shape[1] // _SHORT)
+    return x[:, :: max(1, stride)]
+
+
+def scores(x: np.ndarray) -> np.ndarray:
+    """Each element's R-hat and lowest ESS."""
+    rhat, bulk, tail = convergence(x)
+    # A discrete variable's tail quantile may be its only value there, which leaves no tail ESS.
+    ess = np.where(tail > 0, np.minimum(bulk, tail), bulk)
+    if x.ndim > 3 and x.shape[-1] == x.shape[-2] and np.any(ess > 0):
+        # The fixed entries of a Cholesky factor have nothing to explore.
+        size = x.shape[-1]
+        fixed = (ess == 0) & np.tri(size, dtype=bool).T & (x[0, 0] == np.eye(size))
+        rhat, ess = np.where(fixed, 1, rhat), np.where(fixed, np.inf, ess)
+    if not is_float(x.dtype) and np.any(ess > 0):  # among many labels, some are certain
+        rhat, ess = np.where(ess == 0, 1, rhat), np.where(ess == 0, np.inf, ess)
+    return np.stack([np.ravel(rhat), np.ravel(ess)])
+
+
+def _advice(flags: Flags) -> str:
+    for block, rates in flags.acceptance.items():
+        rate, where = np.mean(rates), f" in block {block!r}" if block else ""
+        self_tuning = "diverging" in flags.tally[block] or (block and rate == 1)
+        if not self_tuning and (rate > 0.9 or rate < 0.1):
+            fault, cure = ("small", "larger") if rate > 0.9 else ("large", "smaller")
+            return (
+                f"With {rate:.0%} of proposals accepted{where}, the steps look too {fault}: use a "
+                f"{cure} scale, or let mc.RandomWalk() tune it, or take more draws."
+            )
+    return "Take more draws (`thin` saves memory) and a longer warmup, or reparameterise."
