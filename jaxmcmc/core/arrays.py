@@ -6,6 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxmcmc.core.hardware import on_cpu
+
 PyTree = Any
 
 
@@ -67,7 +69,7 @@ def select(condition: Any, chosen: PyTree, otherwise: PyTree) -> PyTree:
 
 def branch(condition: Any, chosen: PyTree, otherwise: PyTree) -> PyTree:
     """`select` for a scalar. On a CPU, outside `vmap`, a real branch that can be predicted."""
-    if jax.default_backend() != "cpu":
+    if not on_cpu():
         return select(condition, chosen, otherwise)
     first, second = (lambda a, _: jax.lax.optimization_barrier(a)), (lambda _, b: b)
     return jax.lax.cond(condition, first, second, chosen, otherwise)

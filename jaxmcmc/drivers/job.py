@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxmcmc.constraints import Constraint, Integer, real
 from jaxmcmc.core.arrays import PyTree, default_float, default_int, is_float, is_traced, namespace
+from jaxmcmc.core.hardware import on_cpu
 from jaxmcmc.core.inputs import stage_density
 from jaxmcmc.core.kernel import Kernel, Tuner, require_kernel
 from jaxmcmc.core.staging import Staged, stage, traces_in
@@ -39,7 +40,7 @@ class Job(Struct):
     @property
     def ragged(self) -> bool:
         kernels = (kernel for kernel, _ in innermost(self.kernel, self.target))
-        return jax.default_backend() == "cpu" and any(kernel.ragged for kernel in kernels)
+        return on_cpu() and any(kernel.ragged for kernel in kernels)
 
     @property
     def work(self) -> int:

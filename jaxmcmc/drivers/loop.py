@@ -14,6 +14,7 @@ import numpy as np
 from jax import lax
 
 from jaxmcmc.core.arrays import PyTree, size_of, take, template_of, zeros_of
+from jaxmcmc.core.hardware import on_cpu
 from jaxmcmc.core.kernel import Info
 from jaxmcmc.core.noise import Seed, Stream
 from jaxmcmc.core.staging import stage
@@ -57,7 +58,7 @@ def block_length(walk: Walk, carry: PyTree, limit: int) -> int:
     store = stage(walk.store, row, name="keep")
     sizes = (size_of(noise.output), size_of(row) // 2, noise.trace.largest, store.trace.largest)
     per_step = chains * max(1, *sizes)
-    cache = 2**14 if jax.default_backend() == "cpu" else 2**22
+    cache = 2**14 if on_cpu() else 2**22
     length = min(max(cache // per_step, min(16, 2**20 // per_step), 1), 512)
     return min(1 << (length.bit_length() - 1), limit)
 

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmcmc.core.arrays import PyTree, repeat, take, zeros_of
+from jaxmcmc.core.hardware import on_cpu
 from jaxmcmc.core.inputs import count
 from jaxmcmc.core.kernel import WARMUP, Info, Plan, Window
 from jaxmcmc.core.noise import MAX_STEPS, Seed
@@ -64,7 +65,7 @@ def make_schedule(
 def map_chains(job: Job, function: Callable[[PyTree], PyTree], stacked: PyTree) -> PyTree:
     """Evaluate once for each chain: all at once, unless that would take much memory."""
     chains = len(jax.tree.leaves(stacked)[0])
-    batched = chains * job.work < 2**24 and (chains >= 16 or jax.default_backend() != "cpu")
+    batched = chains * job.work < 2**24 and (chains >= 16 or not on_cpu())
     return jax.vmap(function)(stacked) if batched else jax.lax.map(function, stacked)
 
 

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmcmc.core.arrays import PyTree, bytes_of, take, template_of
+from jaxmcmc.core.hardware import on_cpu
 from jaxmcmc.core.kernel import Kernel, Plan, Window
 from jaxmcmc.core.noise import Stream
 from jaxmcmc.core.staging import by_value, stage
@@ -34,7 +35,7 @@ class Groups(NamedTuple):
     @classmethod
     def of(cls, job: Job, chains: int) -> "Groups":
         """From shapes alone, never from the number of cores, so that every machine agrees."""
-        if jax.default_backend() != "cpu":
+        if not on_cpu():
             return cls(chains, chains)
         # XLA vectorises across 16 chains or more. Fewer are faster one by one.
         width = 1 if chains < 16 else min(max(16, chains // 128 * 16), 128)
@@ -111,7 +112,7 @@ class Programs:
                 block = sizes["block"] = block_length(walk, points, 2**30)
                 row = self.groups.width * (bytes_of(job.kept_template) + 9)
                 rows = rows_per_block(block, thin)
-                budget = _CHUNK_BYTES[jax.default_backend() == "cpu"]
+                budget = _CHUNK_BYTES[on_cpu()]
                 sizes["capacity"] = max(1, budget // (row * rows)) * rows
                 points, tally, rows = advance(walk, seeds, points, *span, thin=thin, **sizes)
                 return points, over_chains(job.position, self.groups.width)(points.x), tally, rows
@@ -252,7 +253,7 @@ def custom_behaviour(job: Job) -> Hashable:
 
 
 def _compiler_options(job: Job) -> dict[str, Any]:
-    if jax.default_backend() != "cpu":
+    if not on_cpu():
         return {}
     options: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}
     if job.work < 2**18:  # handing small loops to other threads costs more than it saves

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxmcmc.core.arrays import matmul
+from jaxmcmc.core.hardware import on_cpu
 from jaxmcmc.core.struct import Struct
 
 DENSE_LIMIT = 64
@@ -64,7 +65,7 @@ class Metric(Struct):
     def _mix(self, z: jax.Array) -> jax.Array:
         if self.matrix is not None:
             return matmul(self.matrix, z)
-        if jax.default_backend() != "cpu":
+        if not on_cpu():
             return z + matmul((self.stretch - 1) * matmul(self.basis, z), self.basis)
 
         # Row by row skips the unused rows, and avoids XLA's slow code for thin products.

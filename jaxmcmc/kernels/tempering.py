@@ -12,6 +12,7 @@ from jax import lax
 from jaxmcmc.adaptation.ladder import Ladder, LadderTuner, reach
 from jaxmcmc.adaptation.moments import Moments
 from jaxmcmc.core.arrays import PyTree, repeat, select, take, zeros_of
+from jaxmcmc.core.hardware import on_cpu
 from jaxmcmc.core.inputs import count
 from jaxmcmc.core.kernel import Info, Kernel, NaturalKernel, Tuner, cast, require_kernel
 from jaxmcmc.core.noise import Seed, Stream
@@ -143,7 +144,7 @@ class Tempering(NaturalKernel):
 
         ragged = any(kernel.ragged for kernel, _ in innermost(self.kernel, target))
         rungs = (jnp.arange(self.rungs), ladder.betas, point.values, settings)
-        one_by_one = ragged and jax.default_backend() == "cpu"
+        one_by_one = ragged and on_cpu()
         values, rest = lax.map(explore, rungs) if one_by_one else jax.vmap(explore)(rungs)
 
         stream, reference = Stream(seed, self.rungs, target.dtype), self.hot_end(target, ladder)
