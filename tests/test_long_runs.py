@@ -357,3 +357,15 @@ def test_ctrl_c_before_the_first_draw_is_an_interrupt(path, monkeypatch):
         sample(kernel=FIXED, warmup=5000, checkpoint=path)
     assert mc.load(path).warmup_draws.shape[1] > 0
     assert_same(*(sample(kernel=FIXED, warmup=5000, checkpoint=each) for each in (path, None)))
+
+
+def test_a_dict_of_scalars_takes_the_steps_and_the_work_of_one_vector():
+    def one_step(position):
+        sampler = mc.RandomWalk(0.01).bind(lambda p: normal(jnp.hstack(jax.tree.leaves(p)), 0))
+        state = sampler.init(KEY, position)
+        step = jax.jit(sampler.step).lower(KEY, state).compile()
+        return np.hstack(jax.tree.leaves(step(KEY, state)[0].position)), step.cost_analysis()
+
+    vector, scalars = one_step(np.zeros(200)), one_step({f"x{i}": 0.0 for i in range(200)})
+    np.testing.assert_allclose(vector[0], scalars[0], rtol=1e-6)
+    assert vector[0].all() and scalars[1]["flops"] < 1.5 * vector[1]["flops"]

@@ -3,7 +3,7 @@
 import os
 import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any, Self
 
 import jax
@@ -52,7 +52,8 @@ class Crew:
                     if not self.stopped:
                         results[group] = task(group)
 
-        self.stopped, helpers = False, []
+        self.stopped = False
+        helpers: list[Future[None]] = []
         try:
             helpers += (self._pool.submit(work) for _ in range(self._helpers))
             work()

@@ -11,6 +11,7 @@ import numpy as np
 from jaxmcmc.core.arrays import PyTree, bytes_of, take
 from jaxmcmc.core.inputs import nan_in
 from jaxmcmc.core.noise import CHECKING, MAX_STEPS, chain_seeds
+from jaxmcmc.core.target import Point
 from jaxmcmc.drivers import goal, resume
 from jaxmcmc.drivers.crew import Crew
 from jaxmcmc.drivers.legs import Chains
@@ -136,8 +137,12 @@ class Runner:
         warmup_draws = None
         if self.stepper.keep_warmup:
             warmup_draws = self.store.read("warmup", (place.warmed or 0) // self.schedule.thin)
-        rows, derived = self.store.read("draws", draws), job.keep is not None
-        return Result(*rows, state, flags, warmup_draws, derived, diagnose, shortfall)
+        result = self._assemble(self.store.read("draws", draws), state, flags, warmup_draws)
+        return result.replace(diagnose=diagnose, shortfall=shortfall)
+
+    def _assemble(self, rows: PyTree, state: State, flags: Flags, warmup_draws: PyTree) -> Result:
+        draws, stats = rows
+        return Result(draws, stats, state, flags, warmup_draws, derived=self.job.keep is not None)
 
     def _snapshot(self, place: Place) -> tuple[Result, PyTree]:
         """What a checkpoint saves beside its rows."""
@@ -145,14 +150,16 @@ class Runner:
         if place.steps:
             state, tally = self._state(place)
         else:
-            state, tally = State(self.starts.positions, None, None, np.ones(chains, bool)), {}
+            state, tally = (
+                State(self.starts.positions, Point(None), None, np.ones(chains, bool)),
+                {},
+            )
         reached = f"had {draws:,} draws in each chain" if place.steps else "was warming up"
         text = f"This run is unfinished: it {reached} when it was last saved."
         rows = allocate(self.stepper.row, chains, 0)
         flags = Flags(tally, np.True_, None, None, {}, place.steps)
-        warmup_draws = rows[0] if self.stepper.keep_warmup else None
-        derived, shortfall = self.job.keep is not None, Problem("unfinished", text)
-        result = Result(*rows, state, flags, warmup_draws, derived, False, shortfall)
+        result = self._assemble(rows, state, flags, rows[0] if self.stepper.keep_warmup else None)
+        result = result.replace(diagnose=False, shortfall=Problem("unfinished", text))
         return result, resume.pack(self.stepper, place)
 
     def _state(self, place: Place) -> tuple[State, PyTree]:

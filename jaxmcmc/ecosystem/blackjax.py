@@ -42,7 +42,7 @@ class BlackJAX(Kernel):
     ragged = True
     calls_user_code = True
 
-    def __init__(self, algorithm: Callable[..., Any], /, **settings: Any) -> None:
+    def __init__(self, algorithm: Any, /, **settings: Any) -> None:
         if not callable(algorithm) or isinstance(algorithm, tuple):
             raise TypeError(
                 "BlackJAX takes the algorithm and its settings, without the density: "

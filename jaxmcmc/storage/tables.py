@@ -70,8 +70,8 @@ class Table(NamedTuple):
     def unpack(self, source: Any) -> PyTree:
         """The arrays in a buffer that holds the table: copies, or views if it is large."""
         size = self.end - self.offset
-        packed = np.frombuffer(source, np.uint8)[self.offset : self.end]
-        packed = packed.reshape(self.rows, self.row_bytes)
+        flat = np.frombuffer(source, np.uint8)[self.offset : self.end]
+        packed = flat.reshape(self.rows, self.row_bytes)
         columns = build(self.tree, lambda place: self._column(packed, place))
         return columns if size > _MAPPED_BYTES else jax.tree.map(np.ndarray.copy, columns)
 

@@ -88,7 +88,7 @@ def recast(tree: PyTree, like: PyTree) -> PyTree:
     names = [name for name, _ in named_leaves(like)]
     if sorted(names) != sorted(name for name, each in leaves.items() for _ in each):
         raise ValueError(f"Expected the leaves {list(leaves)[:12]}; got {names[:12]}.")
-    return jax.tree.structure(like).unflatten([leaves[name].pop(0) for name in names])
+    return jax.tree.unflatten(jax.tree.structure(like), [leaves[name].pop(0) for name in names])
 
 
 def has_records(tree: PyTree) -> bool:
