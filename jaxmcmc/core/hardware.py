@@ -1,7 +1,7 @@
 """Which kind of device a program is being traced for."""
 
 import contextlib
-from typing import Any
+from collections.abc import Iterator
 
 import jax
 
@@ -12,11 +12,12 @@ def on_cpu() -> bool:
     return getattr(chosen, "platform", chosen) == "cpu"
 
 
-def exact_products() -> contextlib.AbstractContextManager[Any]:
+@contextlib.contextmanager
+def exact_products() -> Iterator[None]:
     """Trace matrix products at full precision, unless the user has chosen another.
 
     By default an accelerator rounds float32 factors to 10 bits or fewer, which changes the density.
     """
-    if on_cpu() or jax.default_matmul_precision.value:
-        return contextlib.nullcontext()
-    return jax.default_matmul_precision("highest")
+    chosen = jax.default_matmul_precision.value
+    with jax.default_matmul_precision(chosen or (None if on_cpu() else "highest")):
+        yield

@@ -11,11 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmcmc.core.arrays import PyTree, bytes_of, take, template_of
-from jaxmcmc.core.hardware import on_cpu
+from jaxmcmc.core.hardware import exact_products, on_cpu
 from jaxmcmc.core.kernel import Kernel, Plan, Window
 from jaxmcmc.core.noise import Stream
 from jaxmcmc.core.staging import by_value, stage
 from jaxmcmc.drivers import phases
+from jaxmcmc.drivers.devices import Spread, place
 from jaxmcmc.drivers.job import Job
 from jaxmcmc.drivers.loop import advance, block_length, over_chains, rows_per_block
 from jaxmcmc.drivers.phases import Warmup
@@ -33,8 +34,10 @@ class Groups(NamedTuple):
     width: int
 
     @classmethod
-    def of(cls, job: Job, chains: int) -> "Groups":
+    def of(cls, job: Job, chains: int, spread: Spread | None) -> "Groups":
         """From shapes alone, never from the number of cores, so that every machine agrees."""
+        if spread:
+            return cls(chains, chains + -chains % spread.mesh.size)
         if not on_cpu():
             return cls(chains, chains)
         # XLA vectorises across 16 chains or more. Fewer are faster one by one.
@@ -66,37 +69,46 @@ class Groups(NamedTuple):
 class Program:
     """One function of a job's leaves and further arguments, compiling in the background."""
 
-    def __init__(self, lowered: Any, options: dict[str, Any]) -> None:
-        self.output = template_of(lowered.out_info)
+    def __init__(self, lowered: Any, options: dict[str, Any], shardings: PyTree) -> None:
+        self.output, self._shardings = template_of(lowered.out_info), shardings
         compiler = ThreadPoolExecutor(1)
         self._compiled = compiler.submit(lowered.compile, options)
         compiler.shutdown(wait=False)
 
     def __call__(self, *arguments: PyTree) -> PyTree:
+        if self._shardings:
+            arguments = jax.tree.map(place, arguments, self._shardings)
         return self._compiled.result()(*arguments)
 
 
 class Programs:
     """Every piece for one job's structure, each built when it is first needed."""
 
-    def __init__(self, job: Job, groups: Groups) -> None:
+    def __init__(self, job: Job, groups: Groups, spread: Spread | None) -> None:
         # Only shapes are held, so that the cache does not keep the data alive.
         leaves, self._structure = jax.tree.flatten(job)
         self._leaves = [jax.ShapeDtypeStruct(t.shape, t.dtype) for t in map(jax.typeof, leaves)]
-        self.groups, self._built = groups, {}
+        self.groups, self.spread, self._built = groups, spread, {}
         self._options = _compiler_options(job)
         self.steps_per_second = 0.0
         self.begin = self._build(_begin_all, _stacked(job.target.template, groups.chains))
         points, _, self._tuning = self.begin.output
-        self._points = _stacked(template_of(points, skip_axes=1), groups.width)
-        self._seeds = (jax.ShapeDtypeStruct((groups.width,), np.uint32),) * 2
+        self._points = self._of_group(template_of(points, skip_axes=1))
+        self._seeds = self._of_group((jax.ShapeDtypeStruct((), np.uint32),) * 2)
         self._position = job.target.template
+
+    def _of_group(self, template: PyTree) -> PyTree:
+        stacked = _stacked(template, self.groups.width)
+        return self.spread.by_chain(stacked) if self.spread else stacked
 
     def _build(self, function: Callable[..., PyTree], *templates: PyTree) -> Program:
         def of_leaves(leaves: list[jax.Array], *arguments: PyTree) -> PyTree:
             return function(self._structure.unflatten(leaves), *arguments)
 
-        return Program(jax.jit(of_leaves).lower(self._leaves, *templates), self._options)
+        templates, spread = (self._leaves, *templates), self.spread
+        jitted, shardings = spread.jit(of_leaves, templates) if spread else (jax.jit(of_leaves), ())
+        with exact_products():
+            return Program(jitted.lower(*templates), self._options, shardings)
 
     def _once(self, key: Hashable, build: Callable[[], Any]) -> Any:
         if key not in self._built:
@@ -115,7 +127,7 @@ class Programs:
                 budget = _CHUNK_BYTES[on_cpu()]
                 sizes["capacity"] = max(1, budget // (row * rows)) * rows
                 points, tally, rows = advance(walk, seeds, points, *span, thin=thin, **sizes)
-                return points, over_chains(job.position, self.groups.width)(points.x), tally, rows
+                return points, over_chains(job.position, len(seeds[0]))(points.x), tally, rows
 
             return Chunked(
                 self._build(chunk, self._tuning, self._seeds, self._points, _SPAN), **sizes
@@ -150,11 +162,11 @@ class Programs:
             warmup = starting.output
             # Sharing out a round costs more than a small one takes.
             work = groups.chains * length * (job.work + 200) * (4 if job.ragged else 1)
-            if groups.number == 1 or work < 2**21:
+            if not self.spread and (groups.number == 1 or work < 2**21):
                 seeds = _stacked(template_of(self._seeds, skip_axes=1), groups.chains)
                 until = jax.ShapeDtypeStruct((), np.int32)
                 return Rounds(starting, together=self._build(tune, seeds, warmup, until))
-            chains = _stacked(template_of(warmup.chains, skip_axes=1), groups.width)
+            chains = self._of_group(template_of(warmup.chains, skip_axes=1))
             exploring = self._build(explore, self._seeds, warmup.replace(chains=chains))
             parts = [exploring.output[:2]] * groups.number
             return Rounds(
@@ -196,16 +208,25 @@ def programs_for(job: Job, chains: int) -> tuple[Programs, list[jax.Array]]:
     """The job's programs, and its leaves on the device to call them with."""
     leaves, structure = jax.tree.flatten(job)
     distinct = {id(leaf): leaf for leaf in leaves}  # each staged function lists the same data
-    placed = dict(zip(distinct, jax.device_put(list(distinct.values()))))
+    spread = Spread.of(chains)
+    placed = dict(zip(distinct, (spread.replicate if spread else _place)(list(distinct.values()))))
     leaves = [placed[id(leaf)] for leaf in leaves]
-    groups = Groups.of(job, chains)
+    groups = Groups.of(job, chains, spread)
     shapes = tuple((leaf.shape, leaf.dtype) for leaf in leaves)
-    key = (structure, shapes, groups, jax.default_device.value, custom_behaviour(job))
+    key = (structure, shapes, groups, spread or jax.default_device.value, custom_behaviour(job))
     with _cache_lock:
-        programs = _cache[key] = _cache.pop(key, None) or Programs(job, groups)
+        programs = _cache[key] = _cache.pop(key, None) or Programs(job, groups, spread)
         if len(_cache) > _CACHED_JOBS:
             _cache.popitem(last=False)
     return programs, leaves
+
+
+def _place(leaves: list[Any]) -> list[jax.Array]:
+    """On the default device, even if the user has committed some to another."""
+    device = jax.default_device.value
+    if not isinstance(device, jax.Device):
+        device = jax.local_devices(backend=device)[0]
+    return jax.device_put(leaves, device)
 
 
 def _stacked(template: PyTree, chains: int) -> PyTree:
@@ -255,7 +276,12 @@ def custom_behaviour(job: Job) -> Hashable:
 def _compiler_options(job: Job) -> dict[str, Any]:
     if not on_cpu():
         return {}
-    options: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}
+    options: dict[str, Any] = {
+        "xla_cpu_prefer_vector_width": 512,
+        # These two cut compiling by a fifth, and the loops run no slower.
+        "xla_backend_optimization_level": 1,
+        "xla_llvm_disable_expensive_passes": True,
+    }
     if job.work < 2**18:  # handing small loops to other threads costs more than it saves
         options["xla_disable_hlo_passes"] = "cpu-parallel-task-assigner"
     return options
