@@ -47,7 +47,7 @@ def cost(folder, seconds=60):
 
         return call
 
-    for name in "open", "append", "flush", "finish":
+    for name in "open", "append", "record", "arrays", "finish":
         setattr(Checkpoint, name, counted(getattr(Checkpoint, name)))
     fit()
     draws = int(10_000 * seconds / timed(lambda: fit(draws=10_000))[0])
@@ -55,7 +55,7 @@ def cost(folder, seconds=60):
     saved = timed(lambda: fit(draws=draws, checkpoint=folder / "run"))[0]
     print(f"{draws:,} draws in each chain, {(folder / 'run').stat().st_size / 2**20:.0f} MiB")
     print(f"{plain:.1f} s in memory, {saved:.1f} s with a checkpoint: {saved / plain - 1:+.1%}")
-    print(f"{sum(saving):.2f} s of that was spent saving: {sum(saving) / saved:.1%}")
+    print(f"{sum(saving):.2f} s of that the chains waited for the file: {sum(saving) / saved:.1%}")
 
 
 KILLED_JOB = {"warmup": 20_000, "draws": 8000, "thin": 5, "keep_warmup": True}

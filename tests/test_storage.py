@@ -73,6 +73,11 @@ def test_a_result_comes_back_whole(result, tmp_path):
     assert_same(fit(again.state).draws, fit(result.state).draws)
 
 
+def test_what_warm_up_chose_is_kept(result, tmp_path, monkeypatch):
+    monkeypatch.setattr(type(result.state.tuning), "describe", lambda _: "A walk.", raising=False)
+    assert reloaded(result, tmp_path).method == "A walk."
+
+
 def test_classes_come_back_as_records(result, tmp_path):
     draws = pickle.loads(pickle.dumps(reloaded(result, tmp_path))).draws
     low, high = draws.pair

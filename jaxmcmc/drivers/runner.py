@@ -150,10 +150,8 @@ class Runner:
         if place.steps:
             state, tally = self._state(place)
         else:
-            state, tally = (
-                State(self.starts.positions, Point(None), None, np.ones(chains, bool)),
-                {},
-            )
+            state = State(self.starts.positions, Point(None), None, np.ones(chains, bool))
+            tally = {}
         reached = f"had {draws:,} draws in each chain" if place.steps else "was warming up"
         text = f"This run is unfinished: it {reached} when it was last saved."
         rows = allocate(self.stepper.row, chains, 0)

@@ -90,4 +90,4 @@ class OnDisk(InMemory):
     def read(self, name: str, rows: int) -> PyTree:
         if not rows or not bytes_of(self._rows[name]):
             return allocate(self._rows[name], self.chains, rows)
-        return recast(self.checkpoint.file.arrays(name, rows), self._rows[name])
+        return recast(self.checkpoint.arrays(name, rows), self._rows[name])

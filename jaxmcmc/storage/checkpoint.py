@@ -1,10 +1,12 @@
 """The file that a run saves to as it goes, and continues from."""
 
+import math
 import os
 import shutil
 import time
 from collections.abc import Callable
-from typing import BinaryIO, NoReturn
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, BinaryIO, NoReturn
 
 import jax
 import numpy as np
@@ -17,7 +19,7 @@ from jaxmcmc.storage.tables import Table
 from jaxmcmc.version import VERSION
 
 _SAVING_SHARE = 0.01
-"""Of the run's time. It spaces out the saves on a slow disk."""
+"""Of the run's time. It spaces out the saves of a large state."""
 
 _LONGEST_WAIT = 60.0
 
@@ -26,12 +28,17 @@ Snapshot = Callable[[], tuple[Result, PyTree]]
 
 
 class Checkpoint:
-    """Call `open`, then `append` and `record` as the run goes, `finish`, and always `close`."""
+    """Call `open`, then `append` and `record` as the run goes, `finish`, and always `close`.
+
+    A thread does the writing while the chains go on. Its errors are raised by a later call.
+    """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = file_at(path)
         self._stream: BinaryIO | None = None
-        self._pending: Callable[[], Contents] | None = None
+        self._writer = ThreadPoolExecutor(1, "jaxmcmc-checkpoint")
+        self._writing: Future[Any] | None = None
+        self._pending: tuple[Snapshot, Future[dict[str, Table]]] | None = None
         self._saved: Contents | None = None
         self._due = 0.0
 
@@ -53,6 +60,7 @@ class Checkpoint:
         return contents.values["internal"]["resume"]
 
     def close(self) -> None:
+        self._writer.shutdown()
         if self._stream:
             unlock(self._stream)
             self._stream.close()
@@ -63,26 +71,45 @@ class Checkpoint:
         return used + shutil.disk_usage(self.path.parent).free
 
     def append(self, name: str, rows: PyTree) -> None:
-        self.file.append(name, rows, axis=1)
+        self._wait()  # so that rows cannot pile up in memory
+        self._submit(lambda: self.file.append(name, rows, axis=1))
+
+    def arrays(self, name: str, rows: int) -> PyTree:
+        self._wait()
+        return self.file.arrays(name, rows)
 
     def record(self, snapshot: Snapshot) -> None:
         """Note that the run has come this far, and save that unless the last save is recent."""
-        tables = dict(self.file.tables)
-        self._pending = lambda: self._contents(*snapshot(), tables)
+        if self._writing and self._writing.done():
+            self._wait()
+        self._pending = snapshot, self._submit(lambda: dict(self.file.tables))
         if time.monotonic() >= self._due:
             self.flush()
 
     def flush(self) -> None:
-        """Save the last record now."""
-        if self._pending:
-            began, contents = time.monotonic(), self._pending()
+        """Save the last record, once the rows before it are written."""
+        if not self._pending:
+            return
+        began, (snapshot, tables) = time.monotonic(), self._pending
+        state = self._contents(*snapshot(), {})
+        preparing = time.monotonic() - began
+
+        def commit() -> None:
+            began = time.thread_time()
+            contents = state._replace(tables=state.tables | tables.result())
             grown = _size(contents) - _size(self._saved or contents)
             self.file.commit(contents, room=2 * grown + 2**12)
-            self._pending, self._saved, now = None, contents, time.monotonic()
-            self._due = now + min(_LONGEST_WAIT, (now - began) / _SAVING_SHARE)
+            work = preparing + time.thread_time() - began
+            self._saved = contents
+            self._due = time.monotonic() + min(_LONGEST_WAIT, work / _SAVING_SHARE)
+
+        self._due = math.inf
+        self._submit(commit)
+        self._pending = None
 
     def finish(self, result: Result, resume: PyTree) -> None:
         """Save the result's problems too, if it covers all the draws in the file."""
+        self._wait()
         contents = self._contents(result, resume, self.file.tables)
         rows = jax.tree.leaves((result.draws, result.stats))
         whole = all(x.shape[1] == contents.tables["draws"].rows for x in rows)
@@ -91,6 +118,22 @@ class Checkpoint:
             self.file.commit(contents)
         else:
             self.flush()
+            self._wait()
+
+    def _submit(self, task: Callable[[], Any]) -> Future[Any]:
+        previous = self._writing
+
+        def in_turn() -> Any:
+            if previous:
+                previous.result()  # nothing may be saved on top of a failed write
+            return task()
+
+        self._writing = self._writer.submit(in_turn)
+        return self._writing
+
+    def _wait(self) -> None:
+        if self._writing:
+            self._writing.result()
 
     def _contents(self, result: Result, resume: PyTree, tables: dict[str, Table]) -> Contents:
         unbegun = {name: Table.of(rows, 1, 0) for name, rows in tables_of(result).items()}

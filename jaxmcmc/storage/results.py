@@ -29,6 +29,11 @@ class Loaded(Result):
 
     report: Any = None
     recorded: tuple[Problem, ...] = static(default=())
+    chosen: str = static(default="")
+
+    @property
+    def method(self) -> str:
+        return self.chosen
 
     @property
     def acceptance_rate(self) -> Any:
@@ -79,6 +84,7 @@ def contents_of(result: Result, tables: dict[str, Table]) -> Contents:
     facts = {
         "versions": {"jaxmcmc": VERSION, "jax": jax.__version__},
         "problems": [[problem.kind, str(problem)] for problem in result.problems],
+        "method": result.method,
         "derived": result.derived,
     }
     values = {"position": state.position, "valid": state.valid, "report": report}
@@ -143,4 +149,5 @@ def load(path: str | os.PathLike[str], *, like: PyTree = None) -> Result:
         derived=facts["derived"],
         report=values["report"],
         recorded=problems,
+        chosen=facts.get("method", ""),
     )
