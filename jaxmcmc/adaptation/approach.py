@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxmcmc.adaptation.fisher import fisher_scales
-from jaxmcmc.core.arrays import PyTree, matmul, select
+from jaxmcmc.core.arrays import PyTree, branch, matmul
 from jaxmcmc.core.noise import Seed, Stream
 from jaxmcmc.core.struct import Struct
 from jaxmcmc.core.target import Point, Target
@@ -50,7 +50,10 @@ def approach(
         normal = Stream(seed, index, dtype).normal((size,))
         phase = dynamics.launch(here, jnp.where(refresh, normal, momentum))
         radius = jnp.asarray(_SCATTER_RADII, dtype)[index]
-        stride = select(descent.started, Stride.leapfrog(step_size), Stride(radius, 0 * radius))
+        stride = Stride(
+            jnp.where(descent.started, step_size, radius),
+            jnp.where(descent.started, step_size / 2, 0),
+        )
         ahead, _ = dynamics.step(phase, stride)
         gain = ahead.point.logdensity - here.logdensity
         error = jnp.abs(ahead.kinetic - phase.kinetic - gain) / (1 + jnp.maximum(gain, 0) / 2)
@@ -62,7 +65,7 @@ def approach(
         past_peak = (ahead.kinetic > hot) & (matmul(ahead.momentum, ahead.force) < 0)
         factor = jnp.where(taken, jnp.where(error < 0.3, 1.4, jnp.where(error < 1, 1, 0.7)), 0.25)
         return (
-            select(taken, ahead.point, here),
+            branch(taken, ahead.point, here),
             ahead.momentum,
             jnp.minimum(step_size * factor, 1),
             ~taken | past_peak | ~jnp.isfinite(ahead.kinetic),
@@ -88,4 +91,4 @@ def approach(
     begun = descent.replace(
         scale=lax.rsqrt(jnp.maximum(jnp.abs(slope(point)), 1)), started=jnp.asarray(True)
     )
-    return point, select(active, select(descent.started, refitted, begun), descent)
+    return point, branch(active, branch(descent.started, refitted, begun), descent)

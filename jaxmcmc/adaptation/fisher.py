@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxmcmc.core.arrays import matmul, select
+from jaxmcmc.core.arrays import branch, matmul
 from jaxmcmc.hamiltonian.metric import Metric
 
 
@@ -57,7 +57,7 @@ def fit_metric(
     stretch = jnp.where(jnp.abs(jnp.log(stretch)) > noise, stretch, 1)
     metric = Metric.of(scale, basis if subspace is None else matmul(basis, subspace.T), stretch)
     sound = jnp.all(jnp.isfinite(metric.basis)) & jnp.all((stretch > 0) & (stretch < jnp.inf))
-    return select(sound, metric, Metric.identity(size, z.dtype).replace(scale=scale))
+    return branch(sound, metric, Metric.identity(size, z.dtype).replace(scale=scale))
 
 
 def _subspace(z: jax.Array, force: jax.Array, rank: int) -> jax.Array:

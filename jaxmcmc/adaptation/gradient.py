@@ -16,7 +16,7 @@ from jaxmcmc.adaptation.fisher import fit_metric
 from jaxmcmc.adaptation.history import History
 from jaxmcmc.adaptation.mix import Controls, choose_durations, choose_mix, steer
 from jaxmcmc.adaptation.stragglers import standing
-from jaxmcmc.core.arrays import PyTree, select
+from jaxmcmc.core.arrays import PyTree, branch
 from jaxmcmc.core.kernel import Info, Plan, Tuner, Window
 from jaxmcmc.core.noise import Stream
 from jaxmcmc.core.struct import Struct, static
@@ -98,7 +98,7 @@ class GradientTuner(Tuner):
         point, info, report = transition(
             target, noise, point, tuning, self.style._replace(warming=True)
         )
-        seen = (point.x, slope(point), point.logdensity, report.pack())
+        seen = (point.x, slope(point), point.logdensity, report)
         return point, Info(info.accepted, {}, {}), scratch.replace(descent=descent), seen
 
     def pool(
@@ -107,8 +107,8 @@ class GradientTuner(Tuner):
         x, score, logdensity, reports = window.seen
         length, repeats = x.shape[1], shared.tuning.repeats.astype(target.dtype)
         places = standing(x, score, logdensity, shared.heights)
-        rounds, early = window.done // length, window.done < window.total // 2
-        overdue = (rounds >= _APPROACH_ROUNDS) | (window.done > window.total // 4)
+        rounds, early = lax.div(window.done, jnp.int32(length)), window.done < window.total >> 1
+        overdue = (rounds >= _APPROACH_ROUNDS) | (window.done > window.total >> 2)
         # Among many chains, a few always seem to climb, or to lag, by chance.
         climbing = early & (jnp.mean(places.climbing & ~places.behind) > 0.1)
         together = jnp.mean(places.behind) < 0.02
@@ -122,23 +122,24 @@ class GradientTuner(Tuner):
         approaching = (age == 0) | (places.behind[sources] & patient)
 
         moving = ~scratch.approaching & ~places.behind
-        totals = Report.unpack(jnp.sum(jnp.where(moving[:, None, None], reports, 0), axis=(0, 1)))
+        totals = Report(*jnp.sum(jnp.where(moving[:, None, None], reports, 0), axis=(0, 1)))
         count = jnp.sum(moving, dtype=target.dtype) * length * repeats
         # Kernels that do not retry would have diverged where warm-up had to.
-        diverged = totals.diverging > 0 if self.style.mixed else totals.level > 0.05 * count
+        routine = count * (0.01 + shared.controls.rejection**2)
+        diverged = totals.diverging > 0 if self.style.mixed else totals.level > routine
         before = (shared.controls, shared.tuning.step_size)
-        controls, step_size = select(
+        controls, step_size = branch(
             count > 0, steer(*before, totals, count, age, diverged), before
         )
 
         kept = length * jnp.maximum(1, jnp.floor(0.75 * age))
         history = shared.history.extend(jnp.stack([x, score]), ~places.behind, repeats, kept)
-        final = (shared.closing > 0) | (window.total - window.done < window.total // 10 + length)
+        final = (shared.closing > 0) | (window.total - window.done < (window.total >> 3) + length)
         tuning = shared.tuning.replace(step_size=step_size)
         tuning, informed = self._refit(target, tuning, history, controls, age, final)
         ready = final | (shared.plan.flexible & informed & controls.steady)
         closing = jnp.where((age > 1) & together, shared.closing + ready.astype(jnp.int32), 0)
-        tuning = select(age > 0, tuning, shared.tuning)
+        tuning = branch(age > 0, tuning, shared.tuning)
         heights = places.height[sources]
         shared = Shared(tuning, history, controls, shared.plan, age, closing, heights, sources)
         return shared, scratch.replace(approaching=approaching)

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from jaxmcmc.core.struct import Struct
 from jaxmcmc.core.target import Target
+from jaxmcmc.hamiltonian.metric import RANK
 
 _MOST_CHAINS = 64
 _ROWS = 512
@@ -41,9 +42,10 @@ class History(Struct):
     @classmethod
     def empty(cls, target: Target, chains: int, round_length: int) -> "History":
         chains = min(chains, _MOST_CHAINS)
-        steps = max(round_length, min(_ROWS, _NUMBERS // target.size) // chains)
-        rows = jnp.zeros((2, chains, steps, target.size), target.dtype)
-        return cls(rows, rows[0, :, :, 0], rows[0, 0, :, 0])
+        rows = max(RANK, min(_ROWS, _NUMBERS // target.size))
+        steps = max(round_length, -(-rows // chains))
+        zeros = jnp.zeros((2, chains, steps, target.size), target.dtype)
+        return cls(zeros, zeros[0, :, :, 0], zeros[0, 0, :, 0])
 
     def extend(
         self, rows: jax.Array, counts: jax.Array, repeats: jax.Array, steps: jax.Array

@@ -61,7 +61,7 @@ def steer(
     shifts = jnp.stack([new_size / step_size, reach / controls.reach])
     steady = jnp.all((shifts > 0.75) & (shifts < 1.33))
     cost = (totals.evaluations - totals.leaps) / count
-    leaps, leapt = 0.7 * controls.leaps + totals.leaps, 0.7 * controls.leapt + totals.leapt
+    leaps, leapt = 0.85 * controls.leaps + totals.leaps, 0.85 * controls.leapt + totals.leapt
     passing, retried = jnp.minimum(passing, 1), totals.level / count
     return Controls(rejection, passing, reach, retried, cost, leaps, leapt, steady), new_size
 
@@ -91,12 +91,12 @@ def choose_mix(
     """How often to leap, and how many trajectories make a draw, given their mixing `rate`."""
     # What a draw costs besides its moves, in evaluations: storing it, and its share of the set-up.
     work = target.size + sum(trace.work for trace in traces_in(target))
-    overhead = 0.3 + 7000 / (1400 + work)
+    overhead = 0.3 + 6000 / (400 + work)
 
     # Leaps free a chain from the tails. Where one step already turns a quarter, few are needed.
     wanted = jnp.clip(controls.cost - 1.2 + (overhead - 1) / 2, 0.1, 1)
     wanted = jnp.where(controls.reach < 1, 1, wanted) if target.context is None else 0
-    success = (controls.leapt + 0.5) / (controls.leaps + 1)
+    success = (controls.leapt + 0.1) / (controls.leaps + 0.2)
     leaps = wanted * jnp.clip(3 * success * (controls.cost + 1), 0.02, 1)
 
     # Where one step turns a quarter, theory knows the rate better than a short history does.

@@ -26,12 +26,14 @@ def standing(x: jax.Array, score: jax.Array, logdensity: jax.Array, before: jax.
     """From one round, shaped (chain, step, ...), and each chain's height in the round `before`."""
     size, length = x.shape[-1], x.shape[1]
     height = jnp.mean(logdensity[:, length // 2 :], axis=1)
-    # Height alone would condemn a wide, low mode, so weigh it by a rough volume.
-    scales = fisher_scales(jnp.var(x, axis=1), jnp.var(score, axis=1), 10)
-    mass = height + jnp.sum(jnp.log(jnp.maximum(scales, jnp.finfo(x.dtype).tiny)), axis=1)
-    mass = jnp.where(jnp.isfinite(mass), mass, -jnp.inf)
-    leader = jnp.argmax(mass)
-    gap = jnp.minimum(height[leader] - height, mass[leader] - mass)
+    # Height alone would condemn a wide, low mode, so weigh it by a rough volume: at least what the
+    # chain has covered, and at most what the curvature allows.
+    limits = jnp.asarray([10, 1e8], x.dtype)[:, None, None]
+    scales = fisher_scales(jnp.var(x, axis=1)[None], jnp.var(score, axis=1)[None], limits)
+    masses = height[None] + jnp.sum(jnp.log(jnp.maximum(scales, jnp.finfo(x.dtype).tiny)), axis=2)
+    least, most = jnp.where(jnp.isfinite(masses), masses, -jnp.inf)
+    leader = jnp.argmax(least)
+    gap = jnp.minimum(height[leader] - height, least[leader] - most)
     behind = gap > 15 + 3 * math.sqrt(size)
     climb = height - jnp.mean(logdensity[:, : max(1, length // 2)], axis=1)
     climbing = climb > 3 + 3 * math.sqrt(size)

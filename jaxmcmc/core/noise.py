@@ -85,10 +85,14 @@ class Stream:
         slots, self._used = slots + np.uint32(self._used), self._used + size
         return _hash(self._seed, self._step, slots)
 
-    def common_seed(self) -> Seed:
-        """A seed that all the chains of a run share at this step."""
+    def fork(self, common: bool = False) -> Seed:
+        """A seed for a stream that is not forked again; if `common`, all chains get the same one.
+
+        Threefry's keys may be as alike as its counters, so this needs no hash to compile.
+        """
         self._used += 1
-        return _hash(self._common, self._step, np.uint32(self._used - 1))
+        high, low = self._common if common else self._seed
+        return high ^ self._step, low ^ np.uint32(self._used)
 
     def key(self) -> jax.Array:
         """A key for `jax.random`."""

@@ -10,6 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxmcmc.core.inputs import total_memory
+
 Array: TypeAlias = Any  # NumPy's on the host, JAX's under a trace
 T = TypeVar("T")
 
@@ -58,11 +60,20 @@ def map_variables(fn: Callable[[Array], Sequence[Array]], x: Array) -> list[Arra
     chains, draws, *shape = x.shape
     x = xp.moveaxis(x, (0, 1), (-2, -1))
     count = max(1, BATCH_VALUES // (chains * draws))
-    blocks = [x] if xp is jnp else list(_blocks(x, count))
-    outputs = map_threads(
-        lambda block: fn(block.reshape(-1, chains, draws)), blocks, count * chains * draws
-    )
-    joined = next(outputs) if len(blocks) == 1 else _join(outputs, math.prod(shape))
+
+    def outputs_of(slab: Array) -> Iterator[Sequence[Array]]:
+        blocks = [slab] if xp is jnp else list(_blocks(slab, count))
+        return map_threads(
+            lambda block: fn(block.reshape(-1, chains, draws)), blocks, count * chains * draws
+        )
+
+    outputs = outputs_of(x)
+    if xp is np and x.nbytes > total_memory() // 2:
+        # It may be a memory map, of which each block would read a page for every draw.
+        slabs = _blocks(x, max(count, total_memory() // 16 // (x.itemsize * chains * draws)))
+        outputs = (output for slab in slabs for output in outputs_of(np.array(slab)))
+    whole = xp is jnp or math.prod(shape) <= count
+    joined = next(outputs) if whole else _join(outputs, math.prod(shape))
     return [xp.moveaxis(y, 0, -1).reshape((*y.shape[1:], *shape))[()] for y in joined]
 
 

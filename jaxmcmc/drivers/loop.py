@@ -89,13 +89,15 @@ def advance(
     Returns the carry, the tally and `capacity` rows from `first_row` on, all with a leading chain
     axis. Only the rows whose last step was taken in this call are meaningful.
     """
-    chains = len(seeds[0])
+    chains, starts_at_zero = len(seeds[0]), isinstance(start, int) and start == 0
     start, stop = jnp.asarray(start, jnp.int32), jnp.asarray(stop, jnp.int32)
     rows, base = min(rows_per_block(block, thin), capacity), first_row(start, block, thin)
     step = jax.jit(over_chains(walk.step, chains, walk.ragged))
 
     def noise_at(t: jax.Array) -> PyTree:
-        return over_chains(lambda s: walk.noise(Stream(s, origin + t, walk.dtype, _COMMON)), chains)(seeds)
+        return over_chains(
+            lambda s: walk.noise(Stream(s, origin + t, walk.dtype, _COMMON)), chains
+        )(seeds)
 
     noise_at = jax.jit(noise_at)
     _, info, row = jax.eval_shape(step, jax.eval_shape(noise_at, start), carry)
@@ -134,6 +136,8 @@ def advance(
     stored = jax.tree.map(
         lambda x: lax.empty((chains, capacity, *x.shape[2:]), x.dtype), jax.eval_shape(store, blank)
     )
+    if capacity == block and thin == 1 and starts_at_zero:  # one block, so less to compile
+        return run_block(jnp.int32(0), (carry, nothing, stored))
     return lax.fori_loop(start // block, -(-stop // block), run_block, (carry, nothing, stored))
 
 

@@ -91,7 +91,7 @@ class Programs:
         self.groups, self.spread, self._built = groups, spread, {}
         self._options = _compiler_options(job)
         self.steps_per_second = 0.0
-        self.begin = self._build(_begin_all, _stacked(job.target.template, groups.chains))
+        self.begin = self._build(_begin_all, _stacked(job.target.template, groups.chains), effort=1)
         points, _, self._tuning = self.begin.output
         self._points = self._of_group(template_of(points, skip_axes=1))
         self._seeds = self._of_group((jax.ShapeDtypeStruct((), np.uint32),) * 2)
@@ -101,14 +101,19 @@ class Programs:
         stacked = _stacked(template, self.groups.width)
         return self.spread.by_chain(stacked) if self.spread else stacked
 
-    def _build(self, function: Callable[..., PyTree], *templates: PyTree) -> Program:
+    def _build(
+        self, function: Callable[..., PyTree], *templates: PyTree, effort: int = 3
+    ) -> Program:
+        """`effort` is the compiler's optimisation level: low for what takes little of a run."""
+
         def of_leaves(leaves: list[jax.Array], *arguments: PyTree) -> PyTree:
             return function(self._structure.unflatten(leaves), *arguments)
 
         templates, spread = (self._leaves, *templates), self.spread
         jitted, shardings = spread.jit(of_leaves, templates) if spread else (jax.jit(of_leaves), ())
+        options = self._options | ({"xla_backend_optimization_level": effort} if on_cpu() else {})
         with exact_products():
-            return Program(jitted.lower(*templates), self._options, shardings)
+            return Program(jitted.lower(*templates), options, shardings)
 
     def _once(self, key: Hashable, build: Callable[[], Any]) -> Any:
         if key not in self._built:
@@ -158,19 +163,20 @@ class Programs:
             return job.tuner.finish(job.target, warmup.shared)
 
         def build() -> Rounds:
-            starting = self._build(start, self._tuning, self.begin.output[0], _SPAN)
+            starting = self._build(start, self._tuning, self.begin.output[0], _SPAN, effort=0)
             warmup = starting.output
             # Sharing out a round costs more than a small one takes.
             work = groups.chains * length * (job.work + 200) * (4 if job.ragged else 1)
             if not self.spread and (groups.number == 1 or work < 2**21):
                 seeds = _stacked(template_of(self._seeds, skip_axes=1), groups.chains)
                 until = jax.ShapeDtypeStruct((), np.int32)
-                return Rounds(starting, together=self._build(tune, seeds, warmup, until))
+                return Rounds(starting, together=self._build(tune, seeds, warmup, until, effort=1))
             chains = self._of_group(template_of(warmup.chains, skip_axes=1))
             exploring = self._build(explore, self._seeds, warmup.replace(chains=chains))
             parts = [exploring.output[:2]] * groups.number
             return Rounds(
-                starting, apart=(exploring, self._build(pool, warmup.replace(chains=None), parts))
+                starting,
+                apart=(exploring, self._build(pool, warmup.replace(chains=None), parts, effort=1)),
             )
 
         return self._once(("tuner", length, keep), build)
@@ -278,9 +284,7 @@ def _compiler_options(job: Job) -> dict[str, Any]:
         return {}
     options: dict[str, Any] = {
         "xla_cpu_prefer_vector_width": 512,
-        # These two cut compiling by a fifth, and the loops run no slower.
-        "xla_backend_optimization_level": 1,
-        "xla_llvm_disable_expensive_passes": True,
+        "xla_llvm_disable_expensive_passes": True,  # they cost compiling and gain nothing here
     }
     if job.work < 2**18:  # handing small loops to other threads costs more than it saves
         options["xla_disable_hlo_passes"] = "cpu-parallel-task-assigner"

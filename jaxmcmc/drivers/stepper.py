@@ -46,11 +46,11 @@ class Stepper:
         self.job, self.schedule, self.seed, self.store = job, schedule, seed, store
         self.programs, self.leaves = programs_for(job, schedule.chains)
         self.groups, self.keep_warmup = self.programs.groups, keep_warmup
+        self.sampler = self.programs.sampler(schedule.thin)
         tunes = job.tuner and schedule.warmup
         self.rounds = (
             self.programs.tuner(job, schedule.round_length, keep_warmup) if tunes else None
         )
-        self.sampler = self.programs.sampler(schedule.thin)
         self.row = template_of(self.sampler.program.output[-1], skip_axes=2)
         self._began = time.perf_counter()
 

@@ -4,12 +4,12 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
-from jaxmcmc.core.arrays import PyTree, select
+from jaxmcmc.core.arrays import PyTree
 from jaxmcmc.core.kernel import Info, accept
 from jaxmcmc.core.noise import Seed, Stream
-from jaxmcmc.core.struct import Struct
 from jaxmcmc.core.target import Point, Target
 from jaxmcmc.hamiltonian.dynamics import Dynamics, Phase, Stride
 from jaxmcmc.hamiltonian.leaps import propose_leap
@@ -28,66 +28,71 @@ class Style(NamedTuple):
     """Whether to retry regardless, and let a large gain excuse an energy error. It is not exact."""
 
 
-class Report(Struct):
-    """Sums over a step's trajectories and leaps."""
+class Report(NamedTuple):
+    """Sums over a step's trajectories and leaps. Loops carry it as one vector, to compile less."""
 
-    accepted: Any
-    first_acceptance: Any
+    accepted: Any = 0
+    first_acceptance: Any = 0
     """The probability for the coarsest trajectory."""
-    smooth_acceptance: Any
+    smooth_acceptance: Any = 0
     """The same, if the density had no walls or jumps."""
-    level: Any
-    leaps: Any
-    leapt: Any
-    evaluations: Any
-    diverging: Any
-    nan: Any
-    infinite: Any
-    energy: Any
+    level: Any = 0
+    leaps: Any = 0
+    leapt: Any = 0
+    evaluations: Any = 0
+    diverging: Any = 0
+    nan: Any = 0
+    infinite: Any = 0
 
-    @classmethod
-    def empty(cls, target: Target) -> "Report":
-        zero, no = jnp.zeros((), target.dtype), jnp.asarray(False)
-        return cls(zero, zero, zero, zero, zero, zero, jnp.int32(0), no, no, no, zero)
-
-    def pack(self) -> jax.Array:
-        """As one vector, which compiles to far less than so many scalars."""
-        return jnp.stack([x.astype(self.energy.dtype) for x in jax.tree.leaves(self)])
-
-    @classmethod
-    def unpack(cls, packed: jax.Array) -> "Report":
-        return cls(*packed)
+    def pack(self, dtype: Any) -> jax.Array:
+        return jnp.stack([jnp.asarray(each, dtype) for each in self])
 
 
 def noise(stream: Stream) -> tuple[Seed, Seed]:
     """A chain's own seed, and one that picks the moves, so that all chains do the same work."""
-    return stream.seed(), stream.common_seed()
+    return stream.fork(), stream.fork(common=True)
 
 
 def transition(
     target: Target, seeds: tuple[Seed, Seed], point: Point, tuning: Tuning, style: Style
-) -> tuple[Point, Info, Report]:
-    # The first 3 uniforms are common to all chains. Hashing them with the rest saves compiling.
-    seed = jax.tree.map(lambda own, common: jnp.where(jnp.arange(7) < 3, common, own), *seeds)
+) -> tuple[Point, Info, jax.Array]:
+    """Also returns the packed `Report`."""
 
     def move(state: PyTree) -> PyTree:
-        point, total, index, done, leapt = state
-        uniforms = Stream(seed, 2 * index, target.dtype).uniform((7,))
-        normals = Stream(seeds[0], 2 * index + 1, target.dtype).normal((target.size + 1,))
+        point, _, total, index, done, leapt = state
+        # The barriers keep each hash in one piece: XLA would hoist parts and repeat the rest.
+        (own, common), index = lax.optimization_barrier((seeds, index))
+        mixed = jax.tree.map(lambda a, b: jnp.where(np.arange(7) < 3, a, b), common, own)
+        uniforms = Stream(mixed, 2 * index, target.dtype).uniform((7,))  # the first 3 are common
+        normals = Stream(own, 2 * index + 1, target.dtype).normal((target.size + 1,))
+        uniforms, normals = lax.optimization_barrier((uniforms, normals))
         leaping = ~leapt & (uniforms[0] < tuning.leaps) if style.mixed else jnp.asarray(False)
-        point, report = _move(target, uniforms, normals, point, tuning, style, leaping)
-        total = jax.tree.map(jnp.add, total, report).replace(energy=report.energy)
-        return point, total, index + 1, done + (~leaping).astype(jnp.int32), leaping
+        point, energy, report = _move(target, uniforms, normals, point, tuning, style, leaping)
+        return (
+            point,
+            energy,
+            total + report,
+            index + 1,
+            done + (~leaping).astype(jnp.int32),
+            leaping,
+        )
 
-    state = (point, Report.empty(target), jnp.int32(0), jnp.int32(0), jnp.asarray(False))
+    zero = jnp.int32(0)
+    state = (point, point.lp, Report().pack(target.dtype), zero, zero, jnp.asarray(False))
     if style.mixed or style.warming:
-        point, report, *_ = lax.while_loop(lambda state: state[3] < tuning.repeats, move, state)
+        point, energy, total, *_ = lax.while_loop(lambda s: s[4] < tuning.repeats, move, state)
     else:
-        point, report, *_ = move(state)
+        point, energy, total, *_ = move(state)
+    report = Report(*total)
     accepted = report.accepted / jnp.maximum(tuning.repeats, 1).astype(target.dtype)
-    faults = {"diverging": report.diverging, "nan": report.nan, "infinite": report.infinite}
-    stats = {"diverging": report.diverging, "n_steps": report.evaluations, "energy": report.energy}
-    return point, Info(accepted, faults, stats | {"acceptance_rate": accepted}), report
+    faults = {name: getattr(report, name) > 0 for name in ("diverging", "nan", "infinite")}
+    stats = {
+        "acceptance_rate": accepted,
+        "diverging": faults["diverging"],
+        "energy": energy,
+        "n_steps": report.evaluations.astype(jnp.int32),
+    }
+    return point, Info(accepted, faults, stats), total
 
 
 def _move(
@@ -98,7 +103,7 @@ def _move(
     tuning: Tuning,
     style: Style,
     leaping: jax.Array,
-) -> tuple[Point, Report]:
+) -> tuple[Point, jax.Array, jax.Array]:
     dynamics, log_uniform = Dynamics(target, tuning.metric), jnp.log(uniforms[3])
     zero = jnp.zeros((), target.dtype)
 
@@ -130,23 +135,20 @@ def _move(
     # At equilibrium this has the mean of the acceptance probability, and less noise.
     errors = jnp.maximum(jnp.abs(outcome.first_errors) - forgive(end), 0)
     first, smooth = 2 * jax.nn.sigmoid(-jnp.stack([errors[0], jnp.min(errors)]))
-    took = info.accepted.astype(target.dtype)
     report = Report(
-        accepted=took,
+        accepted=info.accepted,
         first_acceptance=first,
         smooth_acceptance=smooth,
-        level=outcome.level.astype(target.dtype),
-        leaps=zero,
-        leapt=zero,
+        level=outcome.level,
         evaluations=outcome.evaluations,
         diverging=unstable,
         # A divergence or a leap may overflow far from the draws, which is no fault of the density.
         nan=info.faults["nan"] & ~unstable,
         infinite=info.faults["infinite"] & ~unstable,
-        energy=jnp.where(info.accepted, end.energy, start.energy),
     )
-    leapt = Report.empty(target).replace(leaps=zero + 1, leapt=took, evaluations=jnp.int32(1))
-    return moved, select(leaping, leapt, report)
+    leapt = Report(leaps=1, leapt=info.accepted, evaluations=1)
+    packed = jnp.where(leaping, leapt.pack(target.dtype), report.pack(target.dtype))
+    return moved, jnp.where(info.accepted, end.energy, start.energy), packed
 
 
 def _steps(

@@ -12,9 +12,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
-from jaxmcmc.core.arrays import select
+from jaxmcmc.core.arrays import branch
 from jaxmcmc.core.struct import Struct
 from jaxmcmc.hamiltonian.dynamics import DIVERGENCE, Dynamics, Phase, Stride
 
@@ -103,8 +104,8 @@ def travel(
     def attempt(state: tuple[Outcome, jax.Array, jax.Array, jax.Array]) -> Any:
         outcome, level, checking, _ = state
         end = outcome.path.end
-        origin = select(checking, end.replace(momentum=-end.momentum), start)
-        finer = jnp.asarray(REFINEMENT ** jnp.arange(8, dtype=jnp.int32))[level]
+        origin = branch(checking, end.replace(momentum=-end.momentum), start)
+        finer = jnp.asarray(REFINEMENT ** np.arange(8, dtype=np.int32))[level]
         tolerance = jnp.where(level < retries, _TOLERANCE, DIVERGENCE)
         path = integrate(
             dynamics,
@@ -127,7 +128,7 @@ def travel(
         hopeful = ~path.unstable & (log_uniform < forgive(path.end) - errors[0])
         check = ~checking & (level > 0) & hopeful
         following = jnp.where(check, 0, level + 1)
-        return select(checking, checked, tried), following, checking | check, again | check
+        return branch(checking, checked, tried), following, checking | check, again | check
 
     zero, no = jnp.int32(0), jnp.asarray(False)
     path = _unstarted(start)

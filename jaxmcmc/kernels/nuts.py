@@ -29,7 +29,7 @@ class NUTS(GradientKernel):
         super().__post_init__()
 
     def noise(self, target: Target, stream: Stream, tuning: PyTree) -> Seed:
-        return stream.seed()
+        return stream.fork()
 
     def move(self, target: Target, noise: Seed, point: Point, tuning: PyTree) -> tuple[Point, Info]:
         tuning = self.resolve(target, tuning)
