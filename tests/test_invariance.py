@@ -90,6 +90,10 @@ KERNELS = {
     "walk with a covariance": (PAIR, mc.RandomWalk(covariance=np.array([[1, 0.5], [0.5, 2]]))),
     "Metropolis-Hastings": (MIXTURE, DRIFTING),
     "independence": (MIXTURE, mc.Independence(dist.Normal(7.0, 5.0))),
+    "MALA": (PAIR, mc.MALA(0.5)),
+    "HMC": (MIXTURE, mc.HMC(1.8, steps=2)),
+    "NUTS": (PAIR, mc.NUTS(0.5)),
+    "Auto": (MIXTURE, mc.Auto()),
     "Gibbs, exact blocks": (PAIR, mc.Gibbs({"y": Y_GIVEN_X, "x": X_GIVEN_Y})),
     "Gibbs, every kind of leaf": (
         MIXED,
