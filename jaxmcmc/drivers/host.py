@@ -12,14 +12,17 @@ from jaxmcmc.core.arrays import PyTree, default_float, is_traced
 from jaxmcmc.core.inputs import as_data, count, precision, under_trace
 from jaxmcmc.core.kernel import Kernel
 from jaxmcmc.core.noise import seed_of
+from jaxmcmc.drivers.devices import across_processes, require_agreement
 from jaxmcmc.drivers.job import make_job
 from jaxmcmc.drivers.phases import make_schedule
+from jaxmcmc.drivers.resume import identify
 from jaxmcmc.drivers.runner import Runner
 from jaxmcmc.drivers.starts import read_init
 from jaxmcmc.drivers.stepper import Stepper
 from jaxmcmc.drivers.stores import InMemory, OnDisk
 from jaxmcmc.problems import warn
 from jaxmcmc.result import Result
+from jaxmcmc.storage.identity import digests
 
 _TRACED = (
     "mc.sample runs on the host, so it cannot be traced. Inside jit, vmap or scan, use mc.run."
@@ -46,7 +49,7 @@ def sample(
     until_ess: float | None = None,
     checkpoint: str | os.PathLike[str] | None = None,
 ) -> Result:
-    """Draw from a density, on every core, and warn if the draws cannot be trusted.
+    """Draw from a density, on every core or device, and warn if the draws cannot be trusted.
 
     Args:
         key: A JAX random key. The same key and arguments give the same bits.
@@ -81,7 +84,12 @@ def sample(
         diagnose = True
     if is_traced((key, init, kernel, data, constraints)) or under_trace():
         raise TypeError(_TRACED)
-    with precision(dtype):
+    if checkpoint is not None and across_processes():
+        raise ValueError(
+            "A checkpoint cannot be shared by several processes. Sample in stages instead: save "
+            "each result from process 0, and pass its state as the next init."
+        )
+    with precision(dtype), jax.set_mesh(None):  # the chains get a mesh of their own
         seed, data = seed_of(key), as_data(data, default_float())
         starts = read_init(init, chains, seed)
         job = make_job(
@@ -95,6 +103,9 @@ def sample(
         starts = starts.fit(job)
         schedule = make_schedule(job, starts.chains, draws, thin, warmup, starts.resumed)
         stepper = Stepper(job, schedule, seed, keep_warmup, store)
+        if across_processes():
+            goal = digests({"draws": schedule.draws, "until_ess": until_ess})
+            require_agreement(identify(stepper, starts, data) | goal)
         result = Runner(stepper, until_ess, diagnose).run(starts, data, progress)
     warn(result.problems)
     return result

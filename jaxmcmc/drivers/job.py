@@ -42,6 +42,14 @@ class Job(Struct):
         kernels = (kernel for kernel, _ in innermost(self.kernel, self.target))
         return on_cpu() and any(kernel.ragged for kernel in kernels)
 
+    def in_step(self, tuning: PyTree, width: int) -> jax.Array | None:
+        """Whether tuning has left a ragged kernel's chains equal work, so that a batch is faster.
+
+        None if a group of `width` chains has too little to gain.
+        """
+        gains = self.ragged and isinstance(self.kernel, Auto) and width >= 64
+        return tuning.retries == 0 if gains else None
+
     @property
     def work(self) -> int:
         """Roughly how many numbers one step computes."""

@@ -67,7 +67,8 @@ class Leg:
     def _claim(self, wanted: int) -> int:
         """How far a group may go. Once time is up, that is as far as the leader has gone."""
         with self._lock:
-            if self._farthest > self._start and time.perf_counter() > self._deadline:
+            late = self._programs.timed and time.perf_counter() > self._deadline
+            if late and self._farthest > self._start:
                 whole_draws = -(-self._farthest // self._thin) * self._thin
                 near = self._farthest - self._start >= self._thin
                 self.end = min(self.end, whole_draws if near else self._farthest)
@@ -94,7 +95,7 @@ class Leg:
             if finished:  # copied while the next chunk runs
                 keep(*finished)
             tally = jax.tree.map(_add, tally, *([] if chains.tally is None else [chains.tally]))
-            if stop - start == stride:
+            if programs.timed and stop - start == stride:
                 programs.steps_per_second = stride / (time.perf_counter() - began)
             chains = Chains(stop, points, positions, tally)
             finished = chains, rows, start

@@ -5,6 +5,7 @@ small inner loop into a single kernel. Blocks lie at fixed step numbers, so cutt
 calls changes no bit of it.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -39,14 +40,28 @@ class Walk(NamedTuple):
 
 
 def over_chains(
-    function: Callable[..., PyTree], chains: int, one_by_one: bool = False
+    function: Callable[..., PyTree], chains: int, one_by_one: bool = False, **axes: PyTree
 ) -> Callable[..., PyTree]:
     """Like `vmap`, except that a lone chain keeps real branches and scalar loops."""
     if chains > 1 and one_by_one:
         return lambda *arguments: lax.map(lambda each: function(*each), arguments)
     if chains > 1:
-        return jax.vmap(function)
+        return jax.vmap(function, **axes)
     return lambda *arguments: take(function(*take(arguments, 0)), None)
+
+
+def _chain_axes(function: Callable[[Seed], PyTree], seeds: Seed) -> PyTree:
+    """For each output, 0 if it depends on the chain's seed and None if all chains share it."""
+    found = []
+    watched = jax.custom_batching.custom_vmap(lambda seed, output: output)
+
+    @watched.def_vmap
+    def watch(chains: int, batched: PyTree, seed: Seed, output: PyTree) -> PyTree:
+        found.append(batched[1])
+        return output, batched[1]
+
+    jax.eval_shape(jax.vmap(lambda seed: watched(seed, function(seed))), seeds)
+    return jax.tree.map(lambda batched: 0 if batched else None, found[0])
 
 
 def block_length(walk: Walk, carry: PyTree, limit: int) -> int:
@@ -92,12 +107,18 @@ def advance(
     chains, starts_at_zero = len(seeds[0]), isinstance(start, int) and start == 0
     start, stop = jnp.asarray(start, jnp.int32), jnp.asarray(stop, jnp.int32)
     rows, base = min(rows_per_block(block, thin), capacity), first_row(start, block, thin)
-    step = jax.jit(over_chains(walk.step, chains, walk.ragged))
+
+    @jax.jit
+    def own_noise(t: jax.Array, seed: Seed) -> PyTree:
+        return walk.noise(Stream(seed, origin + t, walk.dtype, _COMMON))
+
+    # Shared noise stays out of a batch, so the branches and loops that it steers stay real.
+    batched = chains > 1 and not walk.ragged
+    axes = _chain_axes(functools.partial(own_noise, start), seeds) if batched else 0
+    step = jax.jit(over_chains(walk.step, chains, walk.ragged, in_axes=(axes, 0)))
 
     def noise_at(t: jax.Array) -> PyTree:
-        return over_chains(
-            lambda s: walk.noise(Stream(s, origin + t, walk.dtype, _COMMON)), chains
-        )(seeds)
+        return over_chains(functools.partial(own_noise, t), chains, out_axes=axes)(seeds)
 
     noise_at = jax.jit(noise_at)
     _, info, row = jax.eval_shape(step, jax.eval_shape(noise_at, start), carry)

@@ -60,7 +60,7 @@ class Groups(NamedTuple):
         padded = tree if len(index) == self.chains else take(tree, index)
         leaves, structure = jax.tree.flatten(padded)
         spans = (slice(g * self.width, (g + 1) * self.width) for g in range(self.number))
-        return [structure.unflatten([leaf[span] for leaf in leaves]) for span in spans]
+        return [jax.tree.unflatten(structure, [leaf[span] for leaf in leaves]) for span in spans]
 
     def join(self, parts: list[PyTree], xp: Any = np) -> PyTree:
         return jax.tree.map(lambda *each: xp.concatenate(each)[: self.chains], *parts)
@@ -69,7 +69,7 @@ class Groups(NamedTuple):
 class Program:
     """One function of a job's leaves and further arguments, compiling in the background."""
 
-    def __init__(self, lowered: Any, options: dict[str, Any], shardings: PyTree) -> None:
+    def __init__(self, options: dict[str, Any], lowered: Any, shardings: PyTree = None) -> None:
         self.output, self._shardings = template_of(lowered.out_info), shardings
         compiler = ThreadPoolExecutor(1)
         self._compiled = compiler.submit(lowered.compile, options)
@@ -88,9 +88,12 @@ class Programs:
         # Only shapes are held, so that the cache does not keep the data alive.
         leaves, self._structure = jax.tree.flatten(job)
         self._leaves = [jax.ShapeDtypeStruct(t.shape, t.dtype) for t in map(jax.typeof, leaves)]
-        self.groups, self.spread, self._built = groups, spread, {}
+        self.groups, self.spread = groups, spread
+        self._built: dict[Hashable, Any] = {}
         self._options = _compiler_options(job)
-        self.steps_per_second = 0.0
+        self.timed = not (spread and spread.mesh.is_multi_process)
+        """Whether a clock may cut a run into chunks. Processes must all cut it alike."""
+        self.steps_per_second = 0.0 if self.timed else 2**30 / ((job.work + 200) * groups.width)
         self.begin = self._build(_begin_all, _stacked(job.target.template, groups.chains), effort=1)
         points, _, self._tuning = self.begin.output
         self._points = self._of_group(template_of(points, skip_axes=1))
@@ -107,13 +110,14 @@ class Programs:
         """`effort` is the compiler's optimisation level: low for what takes little of a run."""
 
         def of_leaves(leaves: list[jax.Array], *arguments: PyTree) -> PyTree:
-            return function(self._structure.unflatten(leaves), *arguments)
+            return function(jax.tree.unflatten(self._structure, leaves), *arguments)
 
-        templates, spread = (self._leaves, *templates), self.spread
-        jitted, shardings = spread.jit(of_leaves, templates) if spread else (jax.jit(of_leaves), ())
+        templates = (self._leaves, *templates)
         options = self._options | ({"xla_backend_optimization_level": effort} if on_cpu() else {})
         with exact_products():
-            return Program(jitted.lower(*templates), options, shardings)
+            if self.spread:
+                return Program(options, *self.spread.lower(of_leaves, templates))
+            return Program(options, jax.jit(of_leaves).lower(*templates))
 
     def _once(self, key: Hashable, build: Callable[[], Any]) -> Any:
         if key not in self._built:
@@ -131,7 +135,15 @@ class Programs:
                 rows = rows_per_block(block, thin)
                 budget = _CHUNK_BYTES[on_cpu()]
                 sizes["capacity"] = max(1, budget // (row * rows)) * rows
-                points, tally, rows = advance(walk, seeds, points, *span, thin=thin, **sizes)
+
+                def go(ragged: bool) -> PyTree:
+                    chosen = walk._replace(ragged=ragged)
+                    return advance(chosen, seeds, points, *span, thin=thin, **sizes)
+
+                if (in_step := job.in_step(tuning, len(seeds[0]))) is None:
+                    points, tally, rows = go(walk.ragged)
+                else:
+                    points, tally, rows = jax.lax.cond(in_step, lambda: go(False), lambda: go(True))
                 return points, over_chains(job.position, len(seeds[0]))(points.x), tally, rows
 
             return Chunked(
@@ -221,7 +233,8 @@ def programs_for(job: Job, chains: int) -> tuple[Programs, list[jax.Array]]:
     shapes = tuple((leaf.shape, leaf.dtype) for leaf in leaves)
     key = (structure, shapes, groups, spread or jax.default_device.value, custom_behaviour(job))
     with _cache_lock:
-        programs = _cache[key] = _cache.pop(key, None) or Programs(job, groups, spread)
+        programs = _cache[key] = _cache.get(key) or Programs(job, groups, spread)
+        _cache.move_to_end(key)
         if len(_cache) > _CACHED_JOBS:
             _cache.popitem(last=False)
     return programs, leaves
