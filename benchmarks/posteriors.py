@@ -168,7 +168,8 @@ def default(posterior, draws):
 
     def run(key):
         logdensity, _, data = posterior
-        result = mc.sample(key, logdensity, posterior.init, data=data, draws=draws, progress=False)
+        quiet = {"progress": False, "diagnose": False}  # no peer's time includes R-hat and ESS
+        result = mc.sample(key, logdensity, posterior.init, data=data, draws=draws, **quiet)
         effort = f"{result.stats['n_steps'].mean():.1f} gradients a draw"
         return result.draws, "\n".join([f"{effort}; {result.method}", *result.problems])
 
@@ -182,7 +183,7 @@ def remark(steps, diverging):
 def blackjax_nuts(posterior, draws, low_rank):
     """One compiled chain, warm-up included, on a thread for each core."""
     import blackjax
-    from blackjax.adaptation import base, low_rank_adaptation
+    from blackjax.adaptation import low_rank_adaptation
 
     start, unravel = ravel_pytree(posterior.init)
     data = jax.device_put(posterior.data)
@@ -206,9 +207,8 @@ def blackjax_nuts(posterior, draws, low_rank):
             state, info = blackjax.nuts(logdensity, **settings).step(key, state)
             return state, (state.position, info.num_integration_steps, info.is_divergent)
 
-        keys, no_log = jax.random.split(key, draws + 1), base.get_filter_adapt_info_fn()
-        tuner = adaptation(blackjax.nuts, logdensity, adaptation_info_fn=no_log)
-        (state, settings), _ = tuner.run(keys[0], start, warmup)
+        keys = jax.random.split(key, draws + 1)
+        (state, settings), _ = adaptation(blackjax.nuts, logdensity).run(keys[0], start, warmup)
         return jax.lax.scan(draw, state, keys[1:])[1]
 
     @functools.cache
@@ -274,8 +274,9 @@ def measure(problem, sampler, draws, runs):
         elapsed, (x, said) = timed(functools.partial(run, jax.random.key(seed)))
         x = np.concatenate([np.reshape(a, (CHAINS, draws, -1)) for a in jax.tree.leaves(x)], -1)
         seconds.append(elapsed)
-        sizes.append(np.min(mc.diagnostics.convergence(x)[1:]))
-        remarks.append(said)
+        rhat, *ess = mc.diagnostics.convergence(x)
+        sizes.append(np.min(ess))
+        remarks.append(f"R-hat {rhat.max():.3f}; {said}")
     later = np.array([seconds, sizes])[:, 1:] if runs else np.array([[np.nan], sizes])
     timing = (*np.median(later, axis=1), np.median(later[1] / later[0]))
     return Score(seconds[0], *timing, x.mean((0, 1)), mc.diagnostics.mcse(x), max(remarks, key=len))

@@ -261,7 +261,7 @@ def test_many_short_chains_keep_in_step_and_pass_nested_rhat():
 
 def test_nested_rhat_catches_many_short_chains_that_have_not_mixed():
     with pytest.warns(mc.SamplingWarning, match="nested R-hat"):
-        many("two wells", 0.0)
+        many("two wells", 0.0, warmup=80)
 
 
 def retuned(result, **changes):
