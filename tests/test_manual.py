@@ -8,7 +8,19 @@ import pytest
 DOCS = Path(__file__).parents[1] / "docs"
 
 
-@pytest.mark.parametrize("page", ["gibbs.md", "derived-gibbs.md", "kernels.md", "pipelines.md"])
+@pytest.mark.parametrize(
+    "page",
+    [
+        "gibbs.md",
+        "derived-gibbs.md",
+        "kernels.md",
+        "pipelines.md",
+        "choosing.md",
+        "long-runs.md",
+        "ecosystem.md",
+        "../README.md",
+    ],
+)
 @pytest.mark.filterwarnings("error::jaxmcmc.SamplingWarning")
 def test_code_runs(page):
     blocks = re.findall(r"```python\n(.*?)```", (DOCS / page).read_text("utf-8"), re.DOTALL)
