@@ -125,7 +125,7 @@ class GradientTuner(Tuner):
         totals = Report(*jnp.sum(jnp.where(moving[:, None, None], reports, 0), axis=(0, 1)))
         count = jnp.sum(moving, dtype=target.dtype) * length * repeats
         # Kernels that do not retry would have diverged where warm-up had to.
-        routine = count * (0.01 + shared.controls.rejection**2)
+        routine = 2 + count * (0.01 + 2 * (1 - self.acceptance) ** 2)
         diverged = totals.diverging > 0 if self.style.mixed else totals.level > routine
         before = (shared.controls, shared.tuning.step_size)
         controls, step_size = branch(
@@ -136,10 +136,15 @@ class GradientTuner(Tuner):
         history = shared.history.extend(jnp.stack([x, score]), ~places.behind, repeats, kept)
         final = (shared.closing > 0) | (window.total - window.done < (window.total >> 3) + length)
         tuning = shared.tuning.replace(step_size=step_size)
-        tuning, informed = self._refit(target, tuning, history, controls, age, final)
+        # A large fit costs more than a round, so it waits until the history has grown by 40%.
+        grown = jnp.floor(2 * jnp.log2(age + 0.01)) > 2 * jnp.log2(age - 0.99)
+        tuning, informed = lax.cond(
+            (age > 0) & (grown | (target.size <= 16)),
+            lambda: self._refit(target, tuning, history, controls, age, final),
+            lambda: (tuning, jnp.asarray(False)),
+        )
         ready = final | (shared.plan.flexible & informed & controls.steady)
         closing = jnp.where((age > 1) & together, shared.closing + ready.astype(jnp.int32), 0)
-        tuning = branch(age > 0, tuning, shared.tuning)
         heights = places.height[sources]
         shared = Shared(tuning, history, controls, shared.plan, age, closing, heights, sources)
         return shared, scratch.replace(approaching=approaching)
@@ -160,16 +165,13 @@ class GradientTuner(Tuner):
             # Near walls only the draws' own covariance says anything, and it needs many of them.
             doubt = (1 - controls.passing) * target.size / seen.effective
             most = jnp.where(age < 3, 100, jnp.full_like(age, 4))
-            return fit_metric(seen.x, seen.score, seen.count, most, tuning.metric, doubt)
+            return fit_metric(seen.x, seen.score, seen.rows, most, tuning.metric, doubt)
 
-        # A large fit costs more than a round, so it waits until the history has grown by 40%.
-        grown = jnp.floor(2 * jnp.log2(age + 0.01)) > 2 * jnp.log2(age - 0.99)
-        due = grown | (target.size <= 16)
-        metric = lax.cond((age > 0) & due & ~(final & (age > 1)), fit, lambda: tuning.metric)
+        metric = lax.cond(final & (age > 1), lambda: tuning.metric, fit)
         spread = jnp.sqrt(seen.variance / metric.variances)
         spread = jnp.where(jnp.isfinite(spread) & (spread > 0), spread, 1)
         # The largest of many noisy estimates is too high by about this much.
-        luck = jnp.exp(jnp.sqrt(math.log(2 * target.size) / seen.count))
+        luck = jnp.exp(jnp.sqrt(math.log(2 * target.size) / seen.rows))
         width = jnp.clip(jnp.max(spread) / luck, 1, 100)
         tuning = tuning.replace(metric=metric, centre=seen.centre, spread=spread)
         tuning = choose_durations(tuning, controls, width, age)
@@ -178,8 +180,8 @@ class GradientTuner(Tuner):
         # A nearly Gaussian density is known from few draws. Others have tails to find.
         needed = (60 + 2 * target.size) * jnp.clip(controls.cost, 1, 2.5)
         enough = seen.effective > jnp.minimum(needed, 0.35 * history.weight.size)
-        burnt_in = age * _ROUND * seen.effective > 10 * seen.count
-        return tuning, enough & burnt_in & (age >= 3) & due
+        burnt_in = age * _ROUND * seen.effective > 10 * seen.rows
+        return tuning, enough & burnt_in & (age >= 3)
 
     def sources(self, shared: Shared) -> jax.Array:
         return shared.sources

@@ -11,16 +11,16 @@ from jaxmcmc.core.target import Target
 from jaxmcmc.hamiltonian.metric import RANK
 
 _MOST_CHAINS = 64
-_ROWS = 512
-_NUMBERS = 2**21
+# (rows, numbers): many rows while they are cheap, and a fair number while memory allows.
+_BUDGETS = ((512, 160_000), (128, 2**21))
 
 
 class Digest(NamedTuple):
     x: jax.Array
     score: jax.Array
     """Rows whose Gram matrix is the covariance within chains, which far modes cannot spoil."""
-    count: jax.Array
-    """Their degrees of freedom."""
+    rows: jax.Array
+    """How many there are, less one for each chain."""
     effective: jax.Array
     """How many independent draws they are worth."""
     centre: jax.Array
@@ -42,7 +42,7 @@ class History(Struct):
     @classmethod
     def empty(cls, target: Target, chains: int, round_length: int) -> "History":
         chains = min(chains, _MOST_CHAINS)
-        rows = max(RANK, min(_ROWS, _NUMBERS // target.size))
+        rows = max(RANK, *(min(most, numbers // target.size) for most, numbers in _BUDGETS))
         steps = max(round_length, -(-rows // chains))
         zeros = jnp.zeros((2, chains, steps, target.size), target.dtype)
         return cls(zeros, zeros[0, :, :, 0], zeros[0, 0, :, 0])
@@ -79,7 +79,9 @@ class History(Struct):
         # Distances from the mean matter too: a chain that only flips sides has poor tails.
         series = jnp.stack([x, centre(jnp.abs(x))[1]])
         within = jnp.sum(series**2, axis=(1, 2)) / count
-        variance = within[0] + jnp.minimum(between, 3 * within[0])
+        # Disagreement reveals a wide coordinate early. Past this much, it means separate modes.
+        apart = between > 50 * within[0]
+        variance = within[0] + jnp.where(apart, 0, jnp.minimum(between, 3 * within[0]))
         pairs = weight[:, 1:] * weight[:, :-1]
         jumps = jnp.sum(pairs * jnp.diff(series, axis=2) ** 2, axis=(1, 2)) / count
         forgotten = jnp.min(jumps / jnp.stack([variance, within[1]])) / 2

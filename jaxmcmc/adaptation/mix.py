@@ -95,7 +95,7 @@ def choose_mix(
 
     # Leaps free a chain from the tails. Where one step already turns a quarter, few are needed.
     wanted = jnp.clip(controls.cost - 1.2 + (overhead - 1) / 2, 0.1, 1)
-    wanted = jnp.where(controls.reach < 1, 1, wanted) if target.context is None else 0
+    wanted = jnp.where(controls.reach < 1, 1, wanted) * float(target.context is None)
     success = (controls.leapt + 0.1) / (controls.leaps + 0.2)
     leaps = wanted * jnp.clip(3 * success * (controls.cost + 1), 0.02, 1)
 

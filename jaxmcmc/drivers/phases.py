@@ -177,7 +177,7 @@ def pool(job: Job, warmup: Warmup, seen: PyTree, length: int) -> Warmup:
 
     def learn() -> Warmup:
         shared, pooled = tuner.pool(
-            job.target, warmup.shared, scratch, Window(*seen, done, warmup.total)
+            job.target, warmup.shared, scratch, Window(seen[0], seen[1], done, warmup.total)
         )
         sources = tuner.sources(shared)
         chains = (points if sources is None else take(points, sources), pooled)

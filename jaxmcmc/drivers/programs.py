@@ -284,7 +284,9 @@ def custom_behaviour(job: Job) -> Hashable:
         noise, scratch = tuner.noise(target, stream, shared), tuner.scratch(target, shared)
         _, info, scratch, seen = tuner.explore(target, noise, point, shared, scratch)
         seen = take((seen, info.accepted), (None, None))
-        return moved, tuner.pool(target, shared, take(scratch, None), Window(*seen, clock, clock))
+        return moved, tuner.pool(
+            target, shared, take(scratch, None), Window(seen[0], seen[1], clock, clock)
+        )
 
     word = jax.ShapeDtypeStruct((), np.uint32)
     data = jax.tree.map(lambda x: x if isinstance(x, jax.Array) else np.asarray(x), job)

@@ -105,7 +105,8 @@ def _warm_up(job: Job, schedule: Schedule, seed: Seed, state: State) -> State:
 @jax.jit
 @shardwise
 def _step(job: Job, seed: Seed, state: State) -> tuple[State, Info]:
-    noise = job.kernel.noise(job.target, Stream(seed, SAMPLING, job.target.dtype), state.tuning)
+    hashed = Stream(seed, SAMPLING, job.target.dtype).seed()  # users' keys may be alike
+    noise = job.kernel.noise(job.target, Stream(hashed, 0, job.target.dtype), state.tuning)
     point, info = job.kernel.move(job.target, noise, state.point, state.tuning)
     if info.accepted is None:
         info = info.replace(accepted=jnp.asarray(True))
