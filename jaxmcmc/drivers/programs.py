@@ -302,5 +302,8 @@ def _compiler_options(job: Job) -> dict[str, Any]:
         "xla_llvm_disable_expensive_passes": True,  # they cost compiling and gain nothing here
     }
     if job.work < 2**18:  # handing small loops to other threads costs more than it saves
-        options["xla_disable_hlo_passes"] = "cpu-parallel-task-assigner"
+        passes = ["cpu-parallel-task-assigner"]
+        if job.target.dtype == np.float64:  # precise enough to add short sums in one fused pass
+            passes.append("tree_reduction_rewriter")
+        options["xla_disable_hlo_passes"] = ",".join(passes)
     return options
