@@ -140,7 +140,7 @@ class GradientTuner(Tuner):
         grown = jnp.floor(2 * jnp.log2(age + 0.01)) > 2 * jnp.log2(age - 0.99)
         tuning, informed = lax.cond(
             (age > 0) & (grown | (target.size <= 16)),
-            lambda: self._refit(target, tuning, history, controls, age, final),
+            lambda: self._refit(target, tuning, history, controls, age, final, len(x)),
             lambda: (tuning, jnp.asarray(False)),
         )
         ready = final | (shared.plan.flexible & informed & controls.steady)
@@ -157,6 +157,7 @@ class GradientTuner(Tuner):
         controls: Controls,
         age: jax.Array,
         final: jax.Array,
+        chains: int,
     ) -> tuple[Tuning, jax.Array]:
         """Fit the metric and the moves to the history, and say whether it was long enough."""
         seen = history.digest()
@@ -176,12 +177,14 @@ class GradientTuner(Tuner):
         tuning = tuning.replace(metric=metric, centre=seen.centre, spread=spread)
         tuning = choose_durations(tuning, controls, width, age)
         if self.style.mixed:
-            tuning = choose_mix(target, tuning, controls, seen.rate, width, age)
+            tuning = choose_mix(target, tuning, controls, seen.rate, width, age, chains)
         # A nearly Gaussian density is known from few draws. Others have tails to find.
         needed = (60 + 2 * target.size) * jnp.clip(controls.cost, 1, 2.5)
         enough = seen.effective > jnp.minimum(needed, 0.35 * history.weight.size)
         burnt_in = age * _ROUND * seen.effective > 10 * seen.rows
-        return tuning, enough & burnt_in & (age >= 3)
+        # Many chains have shown all that the history can hold long before the step limit.
+        saturated = (age >= 20) & (chains >= MANY_CHAINS)
+        return tuning, (enough | saturated) & burnt_in & (age >= 3)
 
     def sources(self, shared: Shared) -> jax.Array:
         return shared.sources

@@ -87,11 +87,12 @@ def choose_mix(
     rate: jax.Array,
     width: jax.Array,
     age: jax.Array,
+    chains: int,
 ) -> Tuning:
     """How often to leap, and how many trajectories make a draw, given their mixing `rate`."""
     # What a draw costs besides its moves, in evaluations: storing it, and its share of the set-up.
     work = target.size + sum(trace.work for trace in traces_in(target))
-    overhead = 0.3 + 6000 / (400 + work)
+    overhead = 0.3 + 6000 / (400 + work) * min(1, 16 / chains)
 
     # Leaps free a chain from the tails. Where one step already turns a quarter, few are needed.
     wanted = jnp.clip(controls.cost - 1.2 + (overhead - 1) / 2, 0.1, 1)

@@ -17,6 +17,7 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
 
 from jaxmcmc.core.arrays import PyTree, template_of
+from jaxmcmc.core.hardware import exact_products
 from jaxmcmc.core.shards import retype, varying
 from jaxmcmc.core.struct import Struct, static
 
@@ -77,6 +78,7 @@ class Staged(Struct):
         return self.trace.output
 
 
+@exact_products()
 def stage(
     function: Callable[..., PyTree],
     *templates: PyTree,

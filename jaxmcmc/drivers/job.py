@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxmcmc.constraints import Constraint, Integer, real
 from jaxmcmc.core.arrays import PyTree, default_float, default_int, is_float, is_traced, namespace
-from jaxmcmc.core.hardware import exact_products, on_cpu
+from jaxmcmc.core.hardware import on_cpu
 from jaxmcmc.core.inputs import stage_density
 from jaxmcmc.core.kernel import Kernel, Tuner, require_kernel
 from jaxmcmc.core.staging import Staged, stage, traces_in
@@ -79,7 +79,6 @@ class Job(Struct):
         return jax.tree.unflatten(structure, map(convert, self.target.leaves, leaves))
 
 
-@exact_products()
 def make_job(
     logdensity: Callable[..., Any] | None,
     template: PyTree,

@@ -4,7 +4,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
 from jaxmcmc.core.arrays import PyTree
@@ -62,12 +61,15 @@ def transition(
         point, _, total, index, done, leapt = state
         # The barriers keep each hash in one piece: XLA would hoist parts and repeat the rest.
         (own, common), index = lax.optimization_barrier((seeds, index))
-        mixed = jax.tree.map(lambda a, b: jnp.where(np.arange(7) < 3, a, b), common, own)
-        uniforms = Stream(mixed, 2 * index, target.dtype).uniform((7,))  # the first 3 are common
+        # Drawn apart from the chain's own, these stay scalars in a batch.
+        choices = Stream(common, index, target.dtype).uniform((3,))
+        uniforms = Stream(own, 2 * index, target.dtype).uniform((4,))
         normals = Stream(own, 2 * index + 1, target.dtype).normal((target.size + 1,))
-        uniforms, normals = lax.optimization_barrier((uniforms, normals))
-        leaping = ~leapt & (uniforms[0] < tuning.leaps) if style.mixed else jnp.asarray(False)
-        point, energy, report = _move(target, uniforms, normals, point, tuning, style, leaping)
+        choices, uniforms, normals = lax.optimization_barrier((choices, uniforms, normals))
+        leaping = ~leapt & (choices[0] < tuning.leaps) if style.mixed else jnp.asarray(False)
+        point, energy, report = _move(
+            target, choices, uniforms, normals, point, tuning, style, leaping
+        )
         return (
             point,
             energy,
@@ -97,6 +99,7 @@ def transition(
 
 def _move(
     target: Target,
+    choices: jax.Array,
     uniforms: jax.Array,
     normals: jax.Array,
     point: Point,
@@ -104,7 +107,7 @@ def _move(
     style: Style,
     leaping: jax.Array,
 ) -> tuple[Point, jax.Array, jax.Array]:
-    dynamics, log_uniform = Dynamics(target, tuning.metric), jnp.log(uniforms[3])
+    dynamics, log_uniform = Dynamics(target, tuning.metric), jnp.log(uniforms[0])
     zero = jnp.zeros((), target.dtype)
 
     def push() -> tuple[Phase, jax.Array]:
@@ -112,7 +115,7 @@ def _move(
 
     def leap() -> tuple[Phase, jax.Array]:
         # One step from rest, under no force, evaluates the density just where it starts.
-        x, log_correction = propose_leap(tuning, point.x, normals, uniforms[4:])
+        x, log_correction = propose_leap(tuning, point.x, normals, uniforms[1:])
         return Phase(point.replace(x=x), jnp.zeros_like(x), jnp.zeros_like(x), zero), log_correction
 
     def forgive(end: Phase) -> Any:
@@ -120,7 +123,7 @@ def _move(
         return jnp.where((excess > 0) & (excess < jnp.inf), excess, 0) if style.warming else 0
 
     start, leap_correction = lax.cond(leaping, leap, push) if style.mixed else push()
-    size, steps = _steps(tuning, style, uniforms[1], uniforms[2])
+    size, steps = _steps(tuning, style, choices[1], choices[2])
     retries = tuning.retries if style.mixed or style.warming else jnp.int32(0)
     steps, retries = jnp.where(leaping, 1, steps), jnp.where(leaping, 0, retries)
     stride_of = Stride.rotation if style.mixed else Stride.leapfrog
