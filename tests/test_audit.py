@@ -94,6 +94,7 @@ def counts_model(dtype, key=KEY, **changes):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.slow
 def test_tiny_shapes_huge_shapes_and_integers_raise_no_alarm(dtype, expect):
     result = counts_model(dtype)
     assert not result.problems

@@ -309,6 +309,7 @@ def test_leaps_brief_trajectories_and_retries_are_exact_between_walls():
     assert invariance("walls", exact, tuned, chains=50_000, steps=5)
 
 
+@pytest.mark.slow
 def test_a_low_rank_metric_is_learnt_and_is_exact(expect):
     size, stretch = 70, np.array([100, 10, 0.1])
     basis = np.linalg.qr(np.random.default_rng(0).normal(size=(size, 3)))[0]

@@ -95,6 +95,7 @@ KERNELS = {
 
 
 @pytest.mark.parametrize("name", KERNELS)
+@pytest.mark.slow
 def test_kernel_is_invariant(name):
     (logdensity, exact, constraints), kernel = KERNELS[name]
     assert mc.testing.invariance(
@@ -166,6 +167,7 @@ def test_a_precision_that_is_not_positive_leaves_no_chain_stuck(expect):
     assert result.block_acceptance["x"].max() < 0.9
 
 
+@pytest.mark.slow
 def test_an_exact_family_without_a_proof_is_always_accepted():
     kernel = mc.Gibbs(
         {"rate": mc.Conjugate(dist.Gamma), "share": INFERRED, "weights": INFERRED, "x": INFERRED}

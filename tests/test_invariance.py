@@ -107,8 +107,12 @@ KERNELS = {
     ),
 }
 
+SLOW = {"MALA", "HMC", "NUTS", "Auto"}
 
-@pytest.mark.parametrize("name", KERNELS)
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name in SLOW)) for name in KERNELS]
+)
 def test_kernel_is_invariant(name):
     (logdensity, exact, constraints), kernel = KERNELS[name]
     report = mc.testing.invariance(

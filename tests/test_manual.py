@@ -22,6 +22,7 @@ DOCS = Path(__file__).parents[1] / "docs"
     ],
 )
 @pytest.mark.filterwarnings("error::jaxmcmc.SamplingWarning")
+@pytest.mark.slow
 def test_code_runs(page):
     blocks = re.findall(r"```python\n(.*?)```", (DOCS / page).read_text("utf-8"), re.DOTALL)
     assert blocks

@@ -141,6 +141,7 @@ OBSERVED = {
 
 
 @pytest.mark.parametrize("model", OBSERVED)
+@pytest.mark.slow
 def test_the_posterior_is_numpyros(model, x64):
     peer = MCMC(NUTS(model), num_warmup=500, num_samples=5000, progress_bar=False)
     peer.run(KEY, y := jnp.asarray(OBSERVED[model]))

@@ -18,6 +18,7 @@ def assert_weights(draws, data):
 
 
 @pytest.mark.parametrize("seed", range(4))
+@pytest.mark.slow
 def test_twenty_dimensions(seed):
     data, proposal = mixtures.unequal_pair(20), mc.dist.Normal(np.zeros(20), 5)
     result = mc.smc(jax.random.key(seed), mixtures.logdensity, proposal, particles=1000, data=data)
@@ -35,6 +36,7 @@ def constrained(seed, data):
 
 
 @pytest.mark.parametrize("seed", range(3))
+@pytest.mark.slow
 def test_scattered_modes_from_a_proposal_that_breaks_the_constraint(seed):
     data = mixtures.scattered(seed)
     data["means"][:, 2] /= 8

@@ -20,6 +20,7 @@ pytestmark = pytest.mark.filterwarnings("error::jaxmcmc.SamplingWarning")
 KEY = jax.random.key(0)
 
 
+@pytest.mark.slow
 def test_example(expect, capsys):
     path = Path(__file__).parents[1] / "examples" / "separated_modes.py"
     results = runpy.run_path(path)["main"]()
@@ -32,6 +33,7 @@ def test_example(expect, capsys):
     assert "Round trips" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_twenty_dimensions_from_either_mode(expect):
     data = mixtures.unequal_pair(20)
     for start in data["means"]:
@@ -43,6 +45,7 @@ def test_twenty_dimensions_from_either_mode(expect):
 
 
 @pytest.mark.parametrize("seed", range(3))
+@pytest.mark.slow
 def test_scattered_modes_under_a_constraint(seed, expect):
     data = mixtures.scattered(seed)
     data["means"][:, 2] /= 4
@@ -57,6 +60,7 @@ def test_scattered_modes_under_a_constraint(seed, expect):
         start = result.state
 
 
+@pytest.mark.slow
 def test_a_batch_of_runs_in_float32(expect):
     data = mixtures.unequal_pair(5)
 

@@ -1,5 +1,6 @@
 """`sample`: the interface for scripts and notebooks."""
 
+import contextlib
 import math
 import numbers
 import os
@@ -89,7 +90,11 @@ def sample(
             "A checkpoint cannot be shared by several processes. Sample in stages instead: save "
             "each result from process 0, and pass its state as the next init."
         )
-    with precision(dtype), jax.set_mesh(None):  # the chains get a mesh of their own
+    # The chains get a mesh of their own. Clearing one fails under vmap, which has its own error.
+    no_mesh = (
+        contextlib.nullcontext() if jax.sharding.get_abstract_mesh().empty else jax.set_mesh(None)
+    )
+    with precision(dtype), no_mesh:
         seed, data = seed_of(key), as_data(data, default_float())
         starts = read_init(init, chains, seed)
         job = make_job(
