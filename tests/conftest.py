@@ -2,6 +2,7 @@ import contextlib
 
 import jax
 import numpy as np
+import numpyro  # noqa: F401  (before ArviZ, whose lazy import of it loses a submodule)
 import pytest
 
 import jaxmcmc as mc
