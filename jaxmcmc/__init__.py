@@ -11,7 +11,6 @@ from jaxmcmc.ecosystem.blackjax import BlackJAX
 from jaxmcmc.ecosystem.numpyro import from_numpyro
 from jaxmcmc.importance.rejection import rejection
 from jaxmcmc.importance.sir import sir
-from jaxmcmc.importance.smc import smc
 from jaxmcmc.kernels.auto import Auto
 from jaxmcmc.kernels.conjugate import Conjugate
 from jaxmcmc.kernels.ensemble import Ensemble
@@ -22,11 +21,12 @@ from jaxmcmc.kernels.hastings import Independence, MetropolisHastings
 from jaxmcmc.kernels.integers import Enumerate, IntegerWalk
 from jaxmcmc.kernels.nuts import NUTS
 from jaxmcmc.kernels.slice import EllipticalSlice, Slice
-from jaxmcmc.kernels.tempering import Tempering
 from jaxmcmc.kernels.walk import RandomWalk
 from jaxmcmc.problems import SamplingWarning
 from jaxmcmc.result import Result, State
 from jaxmcmc.storage.results import load
+from jaxmcmc.tempering.kernel import Tempering
+from jaxmcmc.tempering.smc import smc
 
 __all__ = [
     "HMC",

@@ -12,8 +12,8 @@ import jaxmcmc as mc
 from jaxmcmc.core.noise import Stream
 from jaxmcmc.modes.atlas import Atlas
 from jaxmcmc.modes.bridge import Bridge, optimal_bridge
-from jaxmcmc.modes.replicas import swap
 from jaxmcmc.problems import Flags, find_problems
+from jaxmcmc.tempering.replicas import swap
 
 pytestmark = pytest.mark.filterwarnings("error::jaxmcmc.SamplingWarning")
 

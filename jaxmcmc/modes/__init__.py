@@ -1,1 +1,1 @@
-"""What `Tempering` and `smc` share: the tempered path, the known modes, and the evidence."""
+"""Finding separated modes, jumping between them, and bridging from them to the evidence."""

@@ -9,7 +9,6 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxmcmc.adaptation.ladder import Ladder, LadderTuner, reach
 from jaxmcmc.adaptation.moments import Moments
 from jaxmcmc.core.arrays import PyTree, repeat, select, take, zeros_of
 from jaxmcmc.core.hardware import on_cpu
@@ -23,8 +22,9 @@ from jaxmcmc.kernels.auto import Auto
 from jaxmcmc.kernels.gibbs import innermost
 from jaxmcmc.modes.atlas import Atlas
 from jaxmcmc.modes.bridge import Bridge
-from jaxmcmc.modes.path import Reference, Wide, require_temperable, tempered, tilt, value_after
-from jaxmcmc.modes.replicas import Ledger, Replicas, swap
+from jaxmcmc.tempering.ladder import Ladder, LadderTuner, reach
+from jaxmcmc.tempering.path import Reference, Wide, require_temperable, tempered, tilt, value_after
+from jaxmcmc.tempering.replicas import Ledger, Replicas, swap
 
 _MOST_RUNGS = 1000
 _JUMP_TRIES = 7

@@ -18,15 +18,15 @@ from jaxmcmc.core.shards import shardwise
 from jaxmcmc.core.struct import Struct, is_valid
 from jaxmcmc.core.target import Target
 from jaxmcmc.drivers.job import Job, make_job
-from jaxmcmc.importance.population import MOST_MOVES, Mixing, mix, over_particles, retune
 from jaxmcmc.importance.result import ImportanceResult, fault_problems
 from jaxmcmc.importance.weigher import MAX_PROPOSALS, Weigher, blame_data, spoil, weighing
 from jaxmcmc.importance.weights import normalise, resample, shuffle
 from jaxmcmc.modes.atlas import Atlas
 from jaxmcmc.modes.bridge import optimal_bridge
-from jaxmcmc.modes.path import require_temperable, tempered, tilt
 from jaxmcmc.modes.search import MOST_EFFORT, THOROUGH_SIZE, search, surprises
 from jaxmcmc.problems import Problem, warn
+from jaxmcmc.tempering.path import require_temperable, tempered, tilt
+from jaxmcmc.tempering.population import MOST_MOVES, Mixing, mix, over_particles, retune
 
 MOST_STAGES = 1000
 _KEPT = 0.6

@@ -13,8 +13,8 @@ from jaxmcmc.core.noise import WARMING, Seed, Stream, chain_seeds
 from jaxmcmc.core.struct import Struct
 from jaxmcmc.drivers.job import Job
 from jaxmcmc.drivers.phases import begin_chains, make_schedule, warm_up
-from jaxmcmc.modes.path import value_after
 from jaxmcmc.problems import Flags, Problem, find_problems
+from jaxmcmc.tempering.path import value_after
 
 MOST_MOVES = 512
 _PILOTS, _PILOT_ROUNDS = 8, 4

@@ -1,0 +1,1 @@
+"""`Tempering` and `smc`, which follow one path from a reference to the target."""
