@@ -36,7 +36,37 @@ class State(Struct):
         return np.shape(self.valid)
 
 
-class Result(Struct):
+class Exportable(Struct):
+    """What every kind of result can be turned into."""
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write one file that `mc.load` reads. An earlier one is replaced whole, or not at all."""
+        from jaxmcmc.storage.results import save  # which builds on this module
+
+        save(self, path)
+
+    def to_arviz(
+        self,
+        *,
+        dims: Mapping[str, Sequence[str | None]] | None = None,
+        coords: Mapping[str, Any] | None = None,
+    ) -> Any:
+        """The draws and stats for ArviZ. `dims` names a leaf's axes, and `coords` labels them."""
+        from jaxmcmc.ecosystem.arviz import to_arviz  # which builds on this module
+
+        return to_arviz(self, dims or {}, coords or {})
+
+
+def require_one_run(result: Any) -> None:
+    """Refuse the batch of results that `vmap` gives."""
+    if len(result.state.batch_shape) > 1 if result.has_chains else np.ndim(result.log_evidence):
+        raise ValueError(
+            "This result holds a batch of runs. Pick one first: "
+            "jax.tree.map(lambda x: x[0], result)."
+        )
+
+
+class Result(Exportable):
     """Draws and what is known about them. A pytree, so it can leave `jit` and `vmap`."""
 
     draws: PyTree
@@ -74,13 +104,16 @@ class Result(Struct):
     @functools.cached_property
     def problems(self) -> tuple[Problem, ...]:
         """Reasons to distrust the draws, each with what to do. Empty if the run is healthy."""
-        whole = self._on_host((self.draws, self.flags, self.state.valid), "problems")
+        whole = self.draws, self.flags, self.state.valid, self.stats.get("lp")
+        whole = self._on_host(whole, "problems")
         superchains = int(np.min(getattr(self.state.tuning, "superchains", 0)))
         found = [self.shortfall] if self.shortfall else []
         for run in np.ndindex(self.state.batch_shape[:-1]):  # more than one under vmap
             prefix = f"Run {', '.join(map(str, run))}: " if run else ""
-            own: tuple[PyTree, Flags, Any] = take(whole, run) if run else whole
-            for problem in find_problems(*own, self.diagnose, self.derived, superchains):
+            draws, flags, valid, lp = take(whole, run) if run else whole
+            for problem in find_problems(
+                draws, flags, valid, self.diagnose, self.derived, superchains, lp
+            ):
                 found.append(Problem(problem.kind, prefix + problem))
             if isinstance(self.state.point, Reporting):
                 point = take(self._on_host(self.state.point, "problems"), run)
@@ -111,33 +144,19 @@ class Result(Struct):
         point = getattr(vars(self).get("state"), "point", None)
         if isinstance(point, Reporting) and name in point.figures:
             return getattr(point, name)
-        return object.__getattribute__(self, name)
+        if name.startswith("_") or hasattr(type(self), name):  # a property itself has failed
+            return object.__getattribute__(self, name)
+        raise AttributeError(
+            f"This result has no {name!r}. It has draws, stats, problems, acceptance_rate, state, "
+            "summary(), to_arviz() and save(path)."
+            + " The evidence comes from mc.Tempering() or mc.smc."
+            * ("evidence" in name)
+        )
 
     def summary(self) -> Summary:
         """A table of means, quantiles and diagnostics."""
-        if len(self.state.batch_shape) > 1:
-            raise ValueError(
-                "This result holds a batch of runs. Pick one first: "
-                "jax.tree.map(lambda x: x[0], result).summary()"
-            )
+        require_one_run(self)
         return summarize(self._on_host(self.draws, "summary()"))
-
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write one file that `mc.load` reads. An earlier one is replaced whole, or not at all."""
-        from jaxmcmc.storage.results import save  # which builds on this module
-
-        save(self, path)
-
-    def to_arviz(
-        self,
-        *,
-        dims: Mapping[str, Sequence[str | None]] | None = None,
-        coords: Mapping[str, Any] | None = None,
-    ) -> Any:
-        """The draws and stats for ArviZ. `dims` names a leaf's axes, and `coords` labels them."""
-        from jaxmcmc.ecosystem.arviz import to_arviz  # which builds on this module
-
-        return to_arviz(self, dims or {}, coords or {})
 
     def _on_host(self, tree: PyTree, name: str) -> PyTree:
         if is_traced(tree):

@@ -48,6 +48,10 @@ class Summary:
         try:
             rows = self._elements.find(name)
         except ValueError as error:
+            if name in self._columns:
+                raise KeyError(
+                    f"{name!r} is a column. Name the variable first, or use summary.to_dict()."
+                ) from None
             raise KeyError(*error.args) from None
         return {column: values[rows] for column, values in self._columns.items()}
 

@@ -76,6 +76,7 @@ def test_normal_model_by_gibbs(expect, expect_law):
     draws = normal_model([4.1, 1.9, 3.3, 2.2, 5.0], draws=50_000)
     expect_law(draws["mu"], 2.6904, 0.7085**2)
     expect(np.log(draws["sigma2"]), 0.6790)
+    assert mc.diagnostics.ess(draws["mu"]) < 0.8 * draws["mu"].size  # they are not independent
     x = np.random.default_rng(0).normal(3, 2**0.5, 10_000)
     draws = normal_model(x, warmup=5000, draws=5000)
     expect_law(draws["mu"], x.mean() / (1 + x.var() / 20_000), x.var() / 10_000)
@@ -162,10 +163,18 @@ def test_invalid_exact_draws_are_reported():
         mc.sample(KEY, None, {"k": 0, "x": 0}, kernel, constraints={"k": constraints.integer(0)})
 
 
-@pytest.mark.parametrize("constraint", [None, constraints.positive])
-def test_a_flat_density_looks_improper(constraint):
-    with pytest.warns(mc.SamplingWarning, match="improper"):
-        mc.sample(KEY, lambda x: 0.0, 1.0, WALK, constraints=constraint)
+@pytest.mark.parametrize(
+    ("kernel", "constraint", "sign"),
+    [
+        (WALK, None, "infinity in 'x'"),
+        (WALK, constraints.positive, "infinity in 'x'"),
+        (mc.RandomWalk(1.0), None, "the same at every draw"),
+    ],
+)
+def test_a_flat_density_looks_improper(kernel, constraint, sign):
+    with pytest.warns(mc.SamplingWarning, match=f"improper.*{sign}"):
+        result = mc.sample(KEY, lambda x: 0.0, 1.0, kernel, constraints=constraint)
+    assert "rhat" not in kinds(result)
 
 
 def test_a_wide_density_does_not():
@@ -199,6 +208,23 @@ def test_a_million_observations_through_their_sums(expect_law):
 
     data = {"n": x.size, "sum": x.sum(), "squares": x @ x}
     expect_law(mc.sample(KEY, logdensity, 0.0, WALK, data=data, draws=5000).draws, x.mean(), 1e-6)
+
+
+def test_draws_that_underflow_do_not_break_the_next_block(expect):
+    def given_logs(p):
+        return dist.Normal(jnp.log(p["rate"]) + jnp.log(p["shares"]).sum(), 1)
+
+    blocks = {
+        "rate": lambda p: dist.Gamma(0.001, 1),
+        "shares": lambda p: dist.Dirichlet(jnp.full(3, 0.005)),
+        "next": given_logs,
+    }
+    kernel = mc.Gibbs({name: mc.Conditional(fn) for name, fn in blocks.items()})
+    init = {"rate": 1.0, "shares": np.ones(3) / 3, "next": 0.0}
+    x = mc.sample(KEY, None, init, kernel, draws=20_000).draws
+    expect(x["rate"] > 1e-10, 0.0222), expect(np.sum(x["shares"] ** 2, axis=-1), 0.99015)
+    assert x["rate"].min() == x["shares"].min() == np.finfo(float).tiny
+    expect(x["next"] - np.log(x["rate"]) - np.log(x["shares"]).sum(axis=-1), 0)
 
 
 def test_the_funnel_is_never_wrong_and_quiet():
@@ -241,6 +267,49 @@ def test_each_block_is_tuned_on_its_own(expect, expect_law):
     expect(result.draws["k"], 0.3)
     rates = {name: rate.mean() for name, rate in result.block_acceptance.items()}
     assert rates == pytest.approx({"a": 0.3, "b": 0.3, "k": 0.8}, abs=0.08)
+
+
+@pytest.mark.slow
+def test_unequal_modes_in_five_dimensions(expect):
+    def logdensity(x):
+        narrow, wide = dist.Normal(-4, 0.7).log_prob(x).sum(), dist.Normal(4, 1).log_prob(x).sum()
+        return jnp.logaddexp(jnp.log(0.3) + narrow, jnp.log(0.7) + wide)
+
+    tempered = mc.sample(KEY, logdensity, np.full(5, -4.0), mc.Tempering())
+    expect(tempered.draws[..., 0] > 0, 0.7)
+    particles = mc.smc(KEY, logdensity, dist.Normal(np.zeros(5), 5), particles=2000)
+    assert np.mean(particles.draws[:, 0] > 0) == pytest.approx(0.7, abs=4 * (0.21 / 2000) ** 0.5)
+    assert abs(tempered.log_evidence) < 0.02 and abs(particles.log_evidence) < 0.02
+
+
+@pytest.mark.slow
+def test_a_million_chains_keep_their_law_under_kernels_without_a_gradient():
+    """a ~ N(0, 1), b ~ N(a, 1), c ~ N(b, 1), on ~ Bernoulli(sigmoid(c)), k ~ Binomial(2, 1/2)."""
+
+    def logdensity(p):
+        a, b, c = p["a"], p["b"], p["c"]
+        discrete = jax.nn.log_sigmoid((2 * p["on"] - 1) * c) + jnp.log(2) * (p["k"] == 1)
+        return -(a**2 + (b - a) ** 2 + (c - b) ** 2) / 2 + discrete
+
+    def exact(key):
+        z, u = (
+            jax.random.normal(key, (3,)).cumsum(),
+            jax.random.uniform(jax.random.fold_in(key, 1), (3,)),
+        )
+        discrete = {"on": (u[0] < jax.nn.sigmoid(z[2])).astype(int), "k": jnp.sum(u[1:] < 0.5)}
+        return dict(zip("abc", z)) | discrete
+
+    blocks = {
+        "a": mc.EllipticalSlice(dist.Normal(0, 1)),
+        "b": mc.Conjugate(dist.Normal),
+        "c": mc.Slice(),
+        "on": mc.Enumerate(),
+        "k": mc.IntegerWalk(),
+    }
+    declared = {"on": constraints.integer(0, 1), "k": constraints.integer(0, 2)}
+    settings = {"constraints": declared, "chains": 10**6, "warmup": 200}
+    report = mc.testing.invariance(KEY, logdensity, exact, mc.Gibbs(blocks), **settings)
+    assert report and report.limit == 4
 
 
 def test_a_float32_block_does_not_stick_on_its_boundary():

@@ -5,11 +5,15 @@ import math
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import pytest
 from scipy import stats
 
 import jaxmcmc as mc
 from jaxmcmc import constraints, dist
+from jaxmcmc.core.arrays import template_of
+from jaxmcmc.core.indexing import require_indices_in_range
+from jaxmcmc.drivers.job import make_job
 
 KEY = jax.random.key(0)
 WALK = mc.RandomWalk(scale=1.0)
@@ -44,7 +48,48 @@ class Unmarked(mc.Kernel):
     mode: str = "fast"
 
 
+def look_up(x, groups):
+    return normal(x[groups])
+
+
+TABLE, ROUNDED = pd.DataFrame({"y": [1.0, 2.0], "group": ["a", "b"]}), jnp.zeros(2)
+
 MISTAKES = {
+    r"key.*comes first.*sample\(key, logdensity, init, kernel": lambda: mc.sample(normal, 0.0),
+    "must be a function, not dict. The call is": lambda: mc.sample(KEY, PAIR, normal),
+    "position comes before the kernel": lambda: mc.sample(KEY, normal, WALK, 0.0),
+    "no argument 'num_samples'. Did you mean 'draws'": lambda: sample(num_samples=9),
+    "no argument 'chain'. Did you mean 'chains'": lambda: sample(chain=2),
+    r"NUTS\(target_acceptance=": lambda: sample(target_accept=0.9),
+    "no argument 'cores'. It takes key, logdensity": lambda: sample(cores=2),
+    r"not \(mu, sigma\).*one position": lambda: sample(lambda mu, sigma: mu, PAIR),
+    "keep must take 1.*never given `data`": lambda: sample(keep=lambda x, d: x, data=1.0),
+    r"given a dict \(a: float64\[3\]\), and then float64\[2\], which is `data`": lambda: sample(
+        lambda p, y: p["a"] * y, {"a": np.zeros(3)}, data=[1, 2.0]
+    ),
+    r"Frame \(y: float64\[2\], group: Series": lambda: sample(lambda x, d: x * d, data=TABLE),
+    "pandas objects in `data`": lambda: sample(lambda x: jnp.sum(TABLE["y"] * x)),
+    "Two columns": lambda: sample(data=TABLE[["y", "y"]]),
+    "belong in a closure": lambda: sample(lambda x, n: jnp.zeros(n).sum(), data=3),
+    "unless `constraints` declares it": lambda: sample(lambda k: ROUNDED[k], 0),
+    "made outside it is float32": lambda: sample(
+        lambda x: jax.lax.scan(lambda c, _: (c * x, None), ROUNDED, length=2)[0].sum()
+    ),
+    "index 3 of an axis of length 3": lambda: sample(look_up, np.zeros(3), data=[1, 2, 3]),
+    "index -4 of an axis of length 3": lambda: sample(look_up, np.zeros(3), data=[0, 1, -4]),
+    "index 2 of an axis of length 2": lambda: mc.run(KEY, lambda x: -(x[2] ** 2), np.ones(2), WALK),
+    "index 2.*includes high": lambda: sample(
+        lambda k: ROUNDED[k], 0, mc.Enumerate(), constraints=constraints.integer(0, 2)
+    ),
+    "Draw for 'x' ignores its key": lambda: sample(
+        kernel=mc.Draw(lambda key, x: np.random.normal())
+    ),
+    "init ignores its key": lambda: sample(init=lambda key: np.random.normal(size=2)),
+    "covers the whole of the array 'x'": lambda: sample(
+        init=np.ones(2), constraints=[constraints.real, constraints.positive]
+    ),
+    "an array, not a list": lambda: sample(init=[0.5, 0.5], constraints=constraints.simplex),
+    "chain 0.*gradient": lambda: sample(lambda x: -jnp.sqrt(x**2), kernel=mc.NUTS(0.5)),
     "key must be.*jax.random.key": lambda: sample(key=0),
     "key must be one": lambda: sample(key=jax.random.split(KEY)),
     "logdensity must be a function": lambda: sample(1.0),
@@ -134,3 +179,24 @@ MISTAKES = {
 def test_mistake(message):
     with pytest.raises((TypeError, ValueError), match=message):
         MISTAKES[message]()
+
+
+def test_an_index_out_of_range_is_allowed_if_it_is_masked_or_clipped_on_purpose():
+    def logdensity(x, groups):
+        masked = jnp.where(groups < 3, x[groups], 0) + (groups < 3) * x[groups]
+        return normal(masked + x.at[groups].get(mode="clip") + x[-groups])
+
+    job = make_job(logdensity, template_of(np.ones(3, "f")), WALK, np.arange(4, dtype="i"), None)
+    require_indices_in_range(job.target.density, np.ones(3, "f"))
+
+
+def test_a_result_says_what_it_has():
+    result = sample(draws=5000)
+    with pytest.raises(AttributeError, match=r"no 'samples'. It has draws"):
+        _ = result.samples
+    with pytest.raises(AttributeError, match="Tempering"):
+        _ = result.log_evidence
+    with pytest.raises(KeyError, match="'mean' is a column"):
+        result.summary()["mean"]
+    with pytest.raises(FileNotFoundError, match="no folder nowhere"):
+        result.save("nowhere/fit.mcmc")

@@ -12,9 +12,12 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import pytest
 
 import jaxmcmc as mc
+from jaxmcmc.core.arrays import template_of
+from jaxmcmc.core.staging import stage
 from jaxmcmc.drivers import crew
 
 KEY = jax.random.key(0)
@@ -138,6 +141,53 @@ def test_edited_globals_and_refilled_arrays_are_seen(wrap, monkeypatch, expect):
     expect(draws(), 7)
 
 
+def shift(x):
+    return x - CENTRE
+
+
+def body(_, x):
+    return shift(x)
+
+
+def scanned(x, _):
+    return shift(x), None
+
+
+JITTED = jax.jit(shift)
+HELPERS = {
+    "jit": JITTED,
+    "scan": lambda x: jax.lax.scan(scanned, x, length=1)[0],
+    "fori_loop": lambda x: jax.lax.fori_loop(0, 1, body, x),
+    "cond": lambda x: jax.lax.cond(x > 0, shift, shift, x),
+    "checkpoint": jax.checkpoint(shift),
+    "jit under map": lambda x: jax.lax.map(lambda y: JITTED(y), x[None])[0],
+    "jit under vmap": lambda x: jax.vmap(JITTED)(x[None])[0],
+}
+
+
+@pytest.mark.parametrize("helper", HELPERS)
+def test_a_global_is_seen_in_helpers_whose_trace_jax_remembers(helper, monkeypatch):
+    def staged():
+        return stage(lambda x: HELPERS[helper](x), template_of(np.float32(0)), name="logdensity")
+
+    before = staged()
+    assert staged().trace == before.trace  # so nothing compiles again
+    monkeypatch.setitem(globals(), "CENTRE", 4.0)
+    assert staged()(np.float32(5)) == 1
+
+
+def test_a_density_without_such_helpers_is_traced_once():
+    calls = []
+
+    def logdensity(x):
+        calls.append(x)
+        spread = jnp.searchsorted(x, x).sum() + jnp.linalg.slogdet(jnp.diag(x))[1]
+        return mc.targets.mixture(x.at[jnp.arange(2)].add(1)).sum() + jnp.cumsum(x)[1] + spread
+
+    stage(logdensity, template_of(np.ones(3, "f")), name="logdensity")
+    assert len(calls) == 1
+
+
 def test_a_global_in_a_users_kernel_is_seen(monkeypatch):
     class Drift(mc.Kernel):
         def move(self, target, key, point, tuning):
@@ -169,6 +219,15 @@ def test_memory_follows_the_kept_draws():
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 1.5 * result.draws.nbytes + 2**22
+
+
+def test_a_compiled_run_holds_no_step_that_it_discards():
+    def fit(key):
+        settings = {"draws": 1000, "thin": 100, "warmup": 1_000_000, "chains": 1, "data": 0.0}
+        return mc.run(key, normal, jnp.zeros(1000), FIXED, **settings).draws
+
+    memory = jax.jit(fit).lower(KEY).compile().memory_analysis()
+    assert memory.temp_size_in_bytes < 2 * memory.output_size_in_bytes == 8 * 10**6
 
 
 STILL = mc.RandomWalk(scale=1e-12)
@@ -218,17 +277,25 @@ def test_precision_is_chosen_without_touching_jax():
         seen.extend(
             [x.dtype, data["floats"].dtype, data["counts"].mean().dtype, data["rows"].dtype]
         )
+        assert data["bytes"].dtype == np.int64  # or 2 * y - 1 would wrap around
         return normal(x, data["rows"])
 
     data = {"floats": jnp.ones(2), "counts": jnp.arange(3), "rows": [[1.0, 2], [3, 4]]}
+    data["bytes"] = np.arange(2, dtype=np.uint8)
     assert mc.sample(KEY, logdensity, jnp.zeros(2), FIXED, data=data).draws.dtype == np.float64
     assert set(seen) == {np.dtype(np.float64)}
     assert dict(jax.config.values) == before
 
 
-def test_a_data_frame_is_a_dict_of_columns(expect):
-    table = pytest.importorskip("pandas").DataFrame({"y": [1.0, 2.0], "name": ["a", "b"]})
-    expect(mc.sample(KEY, lambda x, d: normal(x, d["y"]), 0.0, FIXED, data=table).draws, 1.5)
+def test_a_table_reads_as_a_data_frame_does(expect):
+    def logdensity(x, d):
+        assert len(d) == 2 and d.shape == (2, 3) and list(d.columns) == ["y", "name", "w"]
+        assert "w" in d and d.y is d["y"] and d[["w", "y"]].values.shape == (2, 2)
+        return normal(x, d[["w", "y"]].to_numpy()[:, 1] + len(d))
+
+    table = pd.DataFrame({"y": [1.0, 2.0], "name": ["a", "b"], "w": [7, 9]})
+    for data in table, table.to_records(index=False):
+        expect(mc.sample(KEY, logdensity, 0.0, FIXED, data=data).draws, 3.5)
 
 
 def test_import_changes_no_setting_and_loads_no_matplotlib():

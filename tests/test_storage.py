@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import matplotlib.pyplot as plt
 import numpy as np
 import pytest
 
@@ -217,3 +218,44 @@ def test_the_manual_is_enough_to_read_a_file():
         for i in range(table["rows"])
     ]
     assert_same(np.transpose(rows), mc.load(FIXTURE).draws["평균"])
+
+
+@pytest.fixture(scope="module")
+def resampled():
+    proposal = Pair(mc.dist.Normal(0, 2), mc.dist.Normal(np.zeros(2), 2))
+    return mc.sir(KEY, normal, proposal, proposals=500, draws=400)
+
+
+def test_a_result_without_chains_comes_back_whole(resampled, tmp_path):
+    results.save(resampled, tmp_path / "first.mcmc")
+    loaded = reloaded(mc.load(tmp_path / "first.mcmc"), tmp_path, like=Pair(0.0, np.zeros(2)))
+    assert_same(loaded.draws, resampled.draws)
+    for name in "log_evidence", "ess", "pareto_k", "log_weights":
+        assert_same(getattr(loaded, name), getattr(resampled, name))
+    assert loaded.problems == resampled.problems and loaded.problems[0].kind == "ess"
+    assert loaded.summary().to_dict() == resampled.summary().to_dict()
+    assert_same(loaded.to_arviz().posterior["high"].values, resampled.draws.high[None])
+    plt.close(mc.plots.density(loaded))
+
+
+def test_a_batch_of_results_without_chains(resampled, tmp_path):
+    batch = jax.tree.map(lambda x: np.stack([x, x]), resampled)
+    results.save(batch, tmp_path / "fit.mcmc")
+    loaded = mc.load(tmp_path / "fit.mcmc")
+    assert_same(loaded.draws.high, batch.draws.high)
+    with pytest.raises(ValueError, match="batch of runs"):
+        loaded.to_arviz()
+
+
+def test_degenerate_variables_and_odd_names_leave_the_others_alone(result, tmp_path):
+    x = result.draws.pair.low
+    odd = {"평균": 0 * x, "nan": np.nan * x, "inf": np.inf * x}
+    alone = result.replace(draws={"$a_b": x})
+    beside = reloaded(result.replace(draws={"$a_b": x} | odd), tmp_path)
+    assert beside.summary()["$a_b"] == alone.summary()["$a_b"]
+    assert all(f"\n{name} " in str(beside.summary()) for name in beside.draws)
+    for plot in mc.plots.trace, mc.plots.density, mc.plots.autocorrelation, mc.plots.rank:
+        first, second = (plot(each).axes[0] for each in (alone, beside))
+        assert first.dataLim.bounds == second.dataLim.bounds
+        assert "$a_b" in second.get_title() + second.get_title("left")
+        plt.close("all")

@@ -13,8 +13,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmcmc.core.arrays import PyTree, as_array, default_int, is_float, is_traced
+from jaxmcmc.core.frame import Frame
 from jaxmcmc.core.staging import Staged, stage
 from jaxmcmc.names import named_leaves
+
+# Not uint32, which may be a random key.
+_NARROW = (np.int8, np.uint8, np.int16, np.uint16, np.int32)
 
 
 def precision(dtype: Any) -> contextlib.AbstractContextManager[Any]:
@@ -57,19 +61,22 @@ def require_memory(needed: int, advice: str) -> None:
 
 
 def as_data(data: PyTree, dtype: np.dtype | None = None) -> PyTree:
-    """Numbers and lists of them as arrays, and a data frame as a dict. Other leaves stay as is.
+    """Numbers and lists of them as arrays, and a table as a `Frame`. Other leaves stay as is.
 
-    With a `dtype`, floats are cast to it and JAX's default int32 follows the precision, because
-    the mean, log or quotient of int32 values is float32 even in float64 mode.
+    With a `dtype`, floats are cast to it and narrow integers follow the precision: they overflow
+    silently, and their mean, log or quotient is float32 even in float64 mode.
     """
 
     def convert(leaf: Any) -> Any:
         if isinstance(leaf, np.ma.MaskedArray) and np.ma.is_masked(leaf):
             raise ValueError("JAX ignores masks. Pass the values and the mask as separate data.")
-        if hasattr(leaf, "columns"):
-            return {name: convert(leaf[name]) for name in leaf.columns}
+        fields = leaf.dtype.names if isinstance(leaf, np.ndarray) else None
+        if names := fields or list(getattr(leaf, "columns", ())):
+            if len(set(names)) < len(names):
+                raise ValueError(f"Two columns of the data have one name: {names}.")
+            return Frame({name: convert(leaf[name]) for name in names})
         if not isinstance(leaf, jax.Array):
-            if not (isinstance(leaf, numbers.Number | list) or hasattr(leaf, "__array__")):
+            if not (isinstance(leaf, numbers.Number | list | range) or hasattr(leaf, "__array__")):
                 return leaf
             array = np.asarray(leaf)
             if array.dtype.kind not in "biufc":
@@ -77,7 +84,7 @@ def as_data(data: PyTree, dtype: np.dtype | None = None) -> PyTree:
             leaf = _narrow(array)
         if dtype is None:
             return leaf
-        if leaf.dtype == np.int32 != default_int():
+        if leaf.dtype in _NARROW and leaf.dtype != default_int():
             return as_array(leaf, default_int())
         return as_array(leaf, dtype) if is_float(leaf.dtype) and leaf.dtype != dtype else leaf
 

@@ -7,6 +7,7 @@ structure holds the trace, so two of them share a compiled program exactly when 
 import dataclasses
 import inspect
 import math
+import os
 import weakref
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
@@ -14,18 +15,19 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
+from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, jaxprs_in_params
 
 from jaxmcmc.core.arrays import PyTree, template_of
 from jaxmcmc.core.hardware import exact_products
+from jaxmcmc.core.mistakes import explained
 from jaxmcmc.core.shards import retype, varying
 from jaxmcmc.core.struct import Struct, static
 
-_NOT_TRACEABLE = (
-    jax.errors.ConcretizationTypeError,
-    jax.errors.NonConcreteBooleanIndexError,
-    jax.errors.TracerArrayConversionError,
-    jax.errors.TracerIntegerConversionError,
+# JAX remembers the traces of jitted helpers and loop bodies, but only within one such context.
+_context = jax.make_user_context()
+_LIBRARIES = (
+    os.path.join(os.path.dirname(jax.__file__), "_src", ""),
+    os.path.join(os.path.dirname(os.path.dirname(__file__)), ""),
 )
 
 
@@ -35,6 +37,8 @@ class Outline(NamedTuple):
     fingerprint: Hashable
     work: int
     largest: int
+    remembered: bool
+    """Whether JAX may have taken some of the user's code in it from an earlier trace."""
 
 
 class Trace:
@@ -42,7 +46,7 @@ class Trace:
 
     def __init__(self, jaxpr: Jaxpr, inputs: PyTree, output: PyTree) -> None:
         self.jaxpr, self.inputs, self.output = jaxpr, jax.tree.leaves(inputs), output
-        self.fingerprint, self.work, self.largest = _outline(jaxpr)
+        self.fingerprint, self.work, self.largest, _ = _outline(jaxpr)
         self._identity = (self.fingerprint, jax.tree.structure(output))
         self._hash = hash(self.fingerprint)
 
@@ -93,8 +97,7 @@ def stage(
     if not callable(function):
         raise TypeError(f"{name} must be a function; got {function!r}")
     if isinstance(function, jax.stages.Wrapped) and not inspect.ismethod(function):
-        # jit would replay the globals that it saw in its first trace.
-        function = getattr(function, "__wrapped__", function)
+        function = getattr(function, "__wrapped__", function)  # or it would be traced twice
     leaves, structure = jax.tree.flatten(data)
     arrays = {i: x for i, x in enumerate(leaves) if _is_numeric(x)}
 
@@ -102,27 +105,27 @@ def stage(
         if data is not None:
             filled = [traced.get(i, leaf) for i, leaf in enumerate(leaves)]
             arguments = (*arguments, jax.tree.unflatten(structure, filled))
-        try:
-            return then(function(*arguments))
-        except _NOT_TRACEABLE as error:
-            raise TypeError(
-                f"JAX cannot trace {name}. Use jax.numpy in place of numpy, math and scipy, and "
-                "jnp.where in place of `if` or a boolean mask. Numbers that set a shape or a "
-                f"loop's length belong in a closure, not in `data`.\n\n{error}"
-            ) from error
-        except (TypeError, AttributeError) as error:
-            _check_signature(function, len(arguments), name, data is not None)
-            if "list" in str(error) or "tuple" in str(error):
-                error.add_note(
-                    f"If init holds a list or tuple, {name} receives one. For a vector, start "
-                    "from an array: jnp.array([0.0, 0.0])."
-                )
-            raise
+        with explained(function, name, arguments, data is not None):
+            result = function(*arguments)
+        return then(result)
 
-    closed, output = jax.make_jaxpr(call, return_shape=True)(templates, arrays)
-    if axes := frozenset().union(*map(varying, closed.out_avals)):
-        # Each shard has its own function, so its gradient must not be summed over the shards.
-        closed = jax.make_jaxpr(lambda a, d: call(retype(a, axes), d))(templates, arrays)
+    def trace_it(axes: frozenset[Any] = frozenset()) -> tuple[ClosedJaxpr, PyTree]:
+        def fresh(arguments: tuple[PyTree, ...], traced: dict[int, Any]) -> PyTree:
+            return call(retype(arguments, axes) if axes else arguments, traced)
+
+        return jax.make_jaxpr(fresh, return_shape=True)(templates, arrays)
+
+    closed, output = trace_it()
+    # Each shard has its own function, so its gradient must not be summed over the shards.
+    axes = frozenset().union(*map(varying, closed.out_avals))
+    if axes or _outline(closed.jaxpr).remembered:
+        with _context(object()):
+            closed = trace_it(axes)[0]
+    if _ignores_key(closed, templates) and _numbers_in(closed) != _numbers_in(trace_it(axes)[0]):
+        raise ValueError(
+            f"{name} ignores its key, and draws from another source such as NumPy. It is traced "
+            "once, so that draw would never change. Use jax.random with the key."
+        )
     constants = tuple(x if isinstance(x, jax.Array) else np.asarray(x) for x in closed.consts)
     # As plain inputs, so that a cached trace holds on to no array or tracer.
     jaxpr = closed.jaxpr.replace(
@@ -142,12 +145,18 @@ def _is_numeric(leaf: Any) -> bool:
     return is_host_array or isinstance(leaf, jax.Array)
 
 
-def _check_signature(function: Callable[..., Any], count: int, name: str, has_data: bool) -> None:
-    try:
-        inspect.signature(function).bind(*range(count))
-    except TypeError as error:
-        hint = "`data` is given, so it comes last" if has_data else "no `data` is given"
-        raise TypeError(f"{name} must take {count} argument(s): {hint} ({error})") from None
+def _ignores_key(closed: ClosedJaxpr, templates: tuple[PyTree, ...]) -> bool:
+    dtype = getattr(templates[0], "dtype", float) if templates else float
+    if not jnp.issubdtype(dtype, jax.dtypes.prng_key):
+        return False
+    key = closed.jaxpr.invars[0]
+    return not any(atom is key for equation in closed.eqns for atom in equation.invars)
+
+
+def _numbers_in(closed: ClosedJaxpr) -> list[Hashable]:
+    atoms = [*(atom for each in closed.eqns for atom in each.invars), *closed.jaxpr.outvars]
+    numbers = [*closed.consts, *(atom.val for atom in atoms if isinstance(atom, Literal))]
+    return [by_value(number) for number in numbers if not isinstance(number, jax.core.Tracer)]
 
 
 # Each jax.numpy function is a cached inner jaxpr, so most of a fresh trace has been seen before.
@@ -159,7 +168,7 @@ def _outline(jaxpr: Jaxpr) -> Outline:
         return known
     number = {var: i for i, var in enumerate((*jaxpr.constvars, *jaxpr.invars))}
     parts: list[Hashable] = [tuple(var.aval for var in number)]
-    work = largest = 0
+    work, largest, remembered = 0, 0, False
 
     def refer(atom: Any) -> Hashable:
         return (atom.aval, by_value(atom.val)) if isinstance(atom, Literal) else number[atom]
@@ -171,6 +180,8 @@ def _outline(jaxpr: Jaxpr) -> Outline:
             # The derivative rule is a new closure on every trace; its name is in the debug info.
             body = settings["call_jaxpr"]
             settings = {"body": body, "rule": body.jaxpr.debug_info.func_src_info}
+        else:
+            remembered |= any(map(_is_users, jaxprs_in_params(settings)))
         frozen = tuple((key, _freeze(value, inner)) for key, value in settings.items())
         parts.append((equation.primitive, frozen, *map(refer, equation.invars)))
         sizes = [math.prod(getattr(var.aval, "shape", ())) for var in equation.outvars]
@@ -178,10 +189,16 @@ def _outline(jaxpr: Jaxpr) -> Outline:
             work += max(var.aval.size for var in equation.invars)  # type: ignore[attr-defined]
         work += settings.get("length", 1) * sum(o.work for o in inner) if inner else sum(sizes)
         largest = max([largest, *sizes, *(o.largest for o in inner)])
+        remembered |= any(o.remembered for o in inner)
         for var in equation.outvars:
             number[var] = len(number)
-    _outlines[jaxpr] = outline = Outline((*parts, *map(refer, jaxpr.outvars)), work, largest)
+    fingerprint = (*parts, *map(refer, jaxpr.outvars))
+    _outlines[jaxpr] = outline = Outline(fingerprint, work, largest, remembered)
     return outline
+
+
+def _is_users(jaxpr: Jaxpr) -> bool:
+    return not (jaxpr.debug_info.func_filename or "").startswith(_LIBRARIES)
 
 
 def _freeze(value: Any, inner: list[Outline]) -> Hashable:

@@ -12,6 +12,7 @@ import jax
 from jaxmcmc.core.arrays import PyTree, default_float, is_traced
 from jaxmcmc.core.inputs import as_data, count, precision, under_trace
 from jaxmcmc.core.kernel import Kernel
+from jaxmcmc.core.mistakes import checked_call
 from jaxmcmc.core.noise import seed_of
 from jaxmcmc.drivers.devices import across_processes, require_agreement
 from jaxmcmc.drivers.job import make_job
@@ -30,6 +31,7 @@ _TRACED = (
 )
 
 
+@checked_call
 def sample(
     key: jax.Array,
     logdensity: Callable[..., Any] | None,

@@ -142,13 +142,18 @@ def _retyped(target: Target, discrete: set[int]) -> Target:
 
 
 def _match_constraints(constraints: PyTree, target: Target) -> tuple[Constraint, ...]:
-    matched = list(target.constraints)
+    matched, arrays = list(target.constraints), {leaf.name for leaf in target.leaves}
     given = jax.tree.leaves_with_path(constraints, lambda node: isinstance(node, Constraint))
     for path, constraint in given:
         if not isinstance(constraint, Constraint):
             raise TypeError(
                 "constraints must come from mc.constraints, such as mc.constraints.positive or "
                 f"mc.constraints.interval(0, 1); got {constraint!r}."
+            )
+        if path_name(path[:-1]) in arrays and path and hasattr(path[-1], "idx"):
+            raise ValueError(
+                f"A constraint covers the whole of the array {path_name(path[:-1])!r}. To "
+                "constrain some of its elements, make the position a dict with a key for them."
             )
         indices = target.find(path_name(path), "constraints") if path else target.whole.indices
         for index in jax.tree.leaves(indices):
@@ -157,6 +162,8 @@ def _match_constraints(constraints: PyTree, target: Target) -> tuple[Constraint,
                 raise ValueError(
                     f"{leaf.name!r} has shape {leaf.shape}, which does not suit its "
                     f"{type(constraint).__name__} constraint."
+                    + " Start a vector from an array, not a list."
+                    * leaf.name[-1:].isdigit()
                 )
     return tuple(matched)
 

@@ -9,8 +9,7 @@ import numpy as np
 
 from jaxmcmc.core.arrays import PyTree, is_float, namespace
 from jaxmcmc.core.target import nudged
-
-_FAR = 1e10
+from jaxmcmc.problems.base import FAR
 
 
 def _leap(dtype: np.dtype) -> float:
@@ -26,7 +25,7 @@ def probe_points(positions: PyTree) -> list[PyTree]:
         if not is_float(x.dtype):
             return x
         limit = np.finfo(x.dtype).max / (2 * _leap(x.dtype))
-        return xp.where(abs(x) > _FAR, xp.clip(x, -limit, limit) * _leap(x.dtype), x)
+        return xp.where(abs(x) > FAR, xp.clip(x, -limit, limit) * _leap(x.dtype), x)
 
     return [positions, nudged(positions, 1), nudged(positions, 3), jax.tree.map(farther, positions)]
 
@@ -39,12 +38,12 @@ def probe(positions: PyTree, evaluate: Callable[[list[PyTree]], Any]) -> tuple[A
     lps = evaluate(probe_points(positions))
     xp = namespace(lps)
     with np.errstate(invalid="ignore", over="ignore"):
-        change = abs(lps[1:-1] - lps[0])
+        change = abs(lps[1:-1] - lps[:1])
         rounding = xp.max(xp.where(xp.isfinite(change), change, 0), axis=0)
         rounding += np.finfo(lps.dtype).eps * abs(lps[0])
         # A proper density falls faster than 1/x far out.
         flat = lps[-1] - lps[0] > -math.log(_leap(lps.dtype)) - 1e-3
     escaped = xp.zeros(lps.shape[1], bool)
     for x in filter(lambda x: is_float(x.dtype), jax.tree.leaves(positions)):
-        escaped |= xp.any(abs(x.reshape(len(x), -1)) > _FAR, axis=1)
+        escaped |= xp.any(abs(x.reshape(len(x), -1)) > FAR, axis=1)
     return rounding, escaped & flat

@@ -6,8 +6,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmcmc.core.arrays import PyTree, as_array, bytes_of, is_float, repeat, take, template_of
-from jaxmcmc.core.inputs import as_position, count, list_shape, nan_in, require_memory
+from jaxmcmc.constraints import Constraint, Integer
+from jaxmcmc.core.arrays import (
+    PyTree,
+    as_array,
+    bytes_of,
+    is_float,
+    is_traced,
+    repeat,
+    take,
+    template_of,
+)
+from jaxmcmc.core.indexing import looks_up, require_indices_in_range
+from jaxmcmc.core.inputs import as_position, count, list_shape, nan_in, require_memory, under_trace
+from jaxmcmc.core.kernel import Kernel
 from jaxmcmc.core.noise import STARTING, Seed, chain_seeds, key_of
 from jaxmcmc.core.shards import shardwise
 from jaxmcmc.core.staging import Staged, stage
@@ -42,8 +54,26 @@ class Starts(NamedTuple):
     def fit(self, job: Job) -> "Starts":
         """In the job's dtypes, and without tuning that another kind of kernel left."""
         positions = job.conform(self.positions)
+        _check_indices(job, positions)
         tuning, fits = fit_tuning(job, self.tuning) if self.resumed else (None, False)
         return Starts(positions, tuning, fits)
+
+
+def _check_indices(job: Job, positions: PyTree) -> None:
+    """At the first start, and with each bounded integer at its highest."""
+    density = job.target.density
+    if density is None or not looks_up(density) or is_traced((job, positions)) or under_trace():
+        return
+
+    def highest(constraint: Constraint, x: Any) -> Any:
+        if isinstance(constraint, Integer) and constraint.high is not None:
+            return np.broadcast_to(constraint.high, x.shape).astype(x.dtype)
+        return x
+
+    position = jax.tree.map(lambda x: np.asarray(x)[0], positions)
+    require_indices_in_range(density, position)
+    leaves = list(map(highest, job.target.constraints, jax.tree.leaves(position)))
+    require_indices_in_range(density, job.target.whole.gather(leaves))
 
 
 def fit_tuning(job: Job, tuning: PyTree) -> tuple[PyTree, bool]:
@@ -58,6 +88,8 @@ def read_init(init: Any, chains: int | None, seed: Seed) -> Starts:
     wanted = 4 if chains is None else count(chains, "chains")
     if isinstance(init, Result):
         raise TypeError("To go on from an earlier run, pass result.state as init.")
+    if isinstance(init, Kernel):
+        raise TypeError("init is a kernel. The starting position comes before the kernel.")
     if isinstance(init, State) and len(init.batch_shape) > 1:
         raise ValueError("This state holds a batch of runs. Go on with mc.run under jax.vmap.")
     if isinstance(init, State) and not init.batch_shape:
@@ -161,6 +193,6 @@ def require_footing(job: Job, footing: Footing, positions: PyTree, data: PyTree)
             "kernel that needs no gradient."
         )
     with np.printoptions(threshold=8, precision=6):
-        shown = str(jax.tree.map(lambda x: x if x.ndim else x.item(), position))[:200]
-    others = f" Nor can {bad.size - 1} more." if bad.size > 1 else ""
-    raise ValueError(f"Cannot start chain {bad[0]} at {shown}: {cause}{others}")
+        shown = " ".join(str(jax.tree.map(lambda x: x if x.ndim else x.item(), position)).split())
+    others = f" {bad.size} chains in all cannot start." if bad.size > 1 else ""
+    raise ValueError(f"Cannot start chain {bad[0]} at {shown[:200]}: {cause}{others}")

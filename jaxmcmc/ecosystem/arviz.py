@@ -6,16 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from jaxmcmc.core.arrays import PyTree
+from jaxmcmc.core.arrays import PyTree, take
 from jaxmcmc.names import named_leaves
-from jaxmcmc.result import Result
+from jaxmcmc.result import require_one_run
 from jaxmcmc.version import VERSION
 
 _SAMPLE_DIMS = ["chain", "draw"]
 
 
 def to_arviz(
-    result: Result, dims: Mapping[str, Sequence[str | None]], coords: Mapping[str, Any]
+    result: Any, dims: Mapping[str, Sequence[str | None]], coords: Mapping[str, Any]
 ) -> Any:
     try:
         import arviz
@@ -23,14 +23,14 @@ def to_arviz(
     except ImportError as error:
         raise ImportError("to_arviz() needs ArviZ: pip install arviz") from error
 
-    if len(result.state.batch_shape) != 1:
-        raise ValueError("Pick one run of this batch: jax.tree.map(lambda x: x[0], result).")
-    names = [name for name, _ in named_leaves(result.draws)]
+    require_one_run(result)
+    draws = result.draws if result.has_chains else take(result.draws, None)  # as one chain
+    names = [name for name, _ in named_leaves(draws)]
     if unknown := [name for name in dims if name not in names]:
         raise ValueError(f"dims names {unknown[0]!r}, but the draws are {names[:12]}.")
     used = {
         *_SAMPLE_DIMS,
-        *(axis for name, x in named_leaves(result.draws) for axis in _axes(name, x, dims)),
+        *(axis for name, x in named_leaves(draws) for axis in _axes(name, x, dims)),
     }
     if unknown := [name for name in coords if _legal(name) not in used]:
         raise ValueError(
@@ -51,10 +51,10 @@ def to_arviz(
         return xarray.Dataset(variables, ticks, attributes)
 
     attributes = {"inference_library": "jaxmcmc", "inference_library_version": VERSION}
-    groups = {"posterior": dataset(result.draws, dims)}
-    if result.stats:
+    groups = {"posterior": dataset(draws, dims)}
+    if result.has_chains and result.stats:
         groups["sample_stats"] = dataset(_with_divergences(result.stats), {})
-    if result.warmup_draws is not None:
+    if result.has_chains and result.warmup_draws is not None:
         labels.pop("draw", None)
         groups["warmup_posterior"] = dataset(result.warmup_draws, dims)
     if arviz.__version__.startswith("0."):

@@ -1,10 +1,14 @@
 """A problem, the evidence that problems are read from, and the warning that reports them."""
 
+import inspect
 import warnings
 from collections.abc import Iterable
 from typing import Any
 
 from jaxmcmc.core.struct import Struct, static
+
+FAR = 1e10
+"""A chain beyond this may be running off to infinity."""
 
 
 class SamplingWarning(UserWarning):
@@ -44,7 +48,10 @@ class Flags(Struct):
 
 
 def warn(problems: Iterable[str]) -> None:
-    """Emit one warning, pointing at the caller's caller."""
+    """Emit one warning, pointing at the user's own line."""
     if lines := [f"- {problem}" for problem in problems]:
+        frame, level = inspect.currentframe(), 1
+        while frame and frame.f_globals.get("__name__", "").startswith("jaxmcmc."):
+            frame, level = frame.f_back, level + 1
         text = "\n".join(["These draws may be wrong:", *lines])
-        warnings.warn(text, SamplingWarning, stacklevel=3)
+        warnings.warn(text, SamplingWarning, stacklevel=level)

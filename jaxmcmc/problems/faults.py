@@ -7,8 +7,8 @@ import numpy as np
 
 from jaxmcmc.core.arrays import PyTree, is_float
 from jaxmcmc.names import named_leaves
-from jaxmcmc.problems.base import Flags, Problem
-from jaxmcmc.problems.mixing import mixing_problems
+from jaxmcmc.problems.base import FAR, Flags, Problem
+from jaxmcmc.problems.mixing import MORE_DRAWS, mixing_problems
 
 _FAULTS = {
     "nan": "had a NaN log density, and were rejected. That is right only if NaN means zero "
@@ -55,8 +55,9 @@ def find_problems(
     diagnose: bool,
     derived: bool,
     superchains: int = 0,
+    lp: np.ndarray | None = None,
 ) -> Iterator[Problem]:
-    """The problems of one run, causes before symptoms."""
+    """The problems of one run, causes before symptoms. `lp` is each draw's log density."""
     if not np.all(valid):
         yield Problem(
             "start",
@@ -67,25 +68,60 @@ def find_problems(
         yield Problem("setting", "A setting of the kernel or of a constraint is out of range.")
     if wrong := wrong_conditionals(flags.conditional_errors):
         yield Problem("conditional", wrong)
-    if flags.improper is not None and np.any(flags.improper):
+    mixing = list(mixing_problems(draws, superchains, _advice(flags))) if diagnose else []
+    escaped = flags.improper is not None and np.any(flags.improper)
+    flat = any(problem.kind == "rhat" for problem in mixing) and _is_flat(flags, lp)
+    if escaped:
         yield Problem(
             "improper",
             f"The density looks improper: {_chains(flags.improper).lower()} ran off toward "
-            "infinity, and it does not fall there. Give every parameter a proper prior, and "
-            "check the density's sign.",
+            f"infinity{_farthest(draws)}, and it does not fall there. Give every parameter a "
+            "proper prior, and check that the function returns a log density, with the right sign.",
+        )
+    elif flat:
+        yield Problem(
+            "improper",
+            "The density looks improper: it is the same at every draw, and no proposal was "
+            "refused. Give every parameter a proper prior. If it has bounds that no chain reached, "
+            "declare them as constraints, or take larger steps.",
         )
     else:
-        yield from _precision(None if derived else draws, flags)
+        yield from precision_problems(None if derived else draws, flags.rounding)
     yield from _faults(flags)
-    if diagnose:
-        yield from mixing_problems(draws, flags, superchains)
+    # More draws or other steps are no cure for an improper density.
+    yield from (p for p in mixing if not ((escaped or flat) and p.kind in ("rhat", "ess")))
 
 
-def _precision(draws: PyTree, flags: Flags) -> Iterator[Problem]:
-    if flags.rounding is not None and 0.1 < (noise := np.median(flags.rounding)) < np.inf:
+def _farthest(draws: PyTree) -> str:
+    """Which leaves ended far out."""
+    names = [name for name, x in named_leaves(draws) if np.any(np.abs(x[:, -1:]) > FAR)]
+    return f" in {', '.join(map(repr, names[:6]))}" if names else ""
+
+
+def _is_flat(flags: Flags, lp: np.ndarray | None) -> bool:
+    rates = list(flags.acceptance.values())
+    return bool(rates and np.min(rates) == 1 and lp is not None and lp.min() == lp.max())
+
+
+def _advice(flags: Flags) -> str:
+    for block, rates in flags.acceptance.items():
+        rate, where = np.mean(rates), f" in block {block!r}" if block else ""
+        self_tuning = "diverging" in flags.tally[block] or (block and rate == 1)
+        if not self_tuning and (rate > 0.9 or rate < 0.1):
+            fault, cure = ("small", "larger") if rate > 0.9 else ("large", "smaller")
+            return (
+                f"With {rate:.0%} of proposals accepted{where}, the steps look too {fault}: use a "
+                f"{cure} scale, or let mc.RandomWalk() tune it, or take more draws."
+            )
+    return MORE_DRAWS
+
+
+def precision_problems(draws: PyTree, rounding: Any) -> Iterator[Problem]:
+    """From draws with (chain, draw) axes and the rounding in their density. Either may be None."""
+    if rounding is not None and 0.1 < (noise := np.median(rounding)) < np.inf:
         yield Problem(
             "precision",
-            f"The precision is too low: in {flags.rounding.dtype}, rounding alone changes the log "
+            f"The precision is too low: in {rounding.dtype}, rounding alone changes the log "
             f"density by {noise:.2g}. {_MORE_PRECISION}",
         )
         return

@@ -9,14 +9,17 @@ import numpy as np
 from jaxmcmc.core.arrays import PyTree, is_float
 from jaxmcmc.diagnostics import convergence, nested_rhat
 from jaxmcmc.names import element_name, named_leaves
-from jaxmcmc.problems.base import Flags, Problem
+from jaxmcmc.problems.base import Problem
 
 _SEVERAL_MODES = " If the chains sit in separate modes, use mc.Tempering()."
+MORE_DRAWS = "Take more draws (`thin` saves memory) and a longer warmup, or reparameterise."
 _MOST_DRAWS = 2**21
 _SHORT = 1000
 
 
-def mixing_problems(draws: PyTree, flags: Flags, superchains: int) -> Iterator[Problem]:
+def mixing_problems(
+    draws: PyTree, superchains: int = 0, advice: str = MORE_DRAWS
+) -> Iterator[Problem]:
     """If `superchains` is not 0, chains whose numbers are equal modulo it began at one point."""
     leaves = [(name, _thinned(x)) for name, x in named_leaves(draws) if x.size]
     if not leaves:
@@ -41,7 +44,7 @@ def mixing_problems(draws: PyTree, flags: Flags, superchains: int) -> Iterator[P
                 "rhat",
                 f"Poor mixing: {name} is {rhat.max():.3f} for {worst(high, np.argmax(rhat))}, and "
                 f"should be under {limit:.3g}. The chains, or their halves, disagree. "
-                + _advice(flags)
+                + advice
                 + _SEVERAL_MODES * bool(rhat.max() > 1.1 and chains > 1),
             )
 
@@ -67,7 +70,8 @@ def mixing_problems(draws: PyTree, flags: Flags, superchains: int) -> Iterator[P
         yield Problem(
             "constant",
             f"{worst(constant, np.argmax(constant))} is constant in every chain, so nothing shows "
-            "that it was explored. Check that its block can move it, and the precision.",
+            "that it was explored. Declare any parameter that must be whole as "
+            "mc.constraints.integer, and check that its block can move it, and the precision.",
         )
     rhat, ess = np.where(broken | constant, 1, rhat), np.where(broken | constant, np.inf, ess)
     # The largest of many R-hats is higher by chance alone, and so is that of short chains.
@@ -82,7 +86,7 @@ def mixing_problems(draws: PyTree, flags: Flags, superchains: int) -> Iterator[P
             f"Poor mixing: the effective sample size (ESS) is {ess.min():.0f} for "
             f"{worst(low, np.argmin(ess))}, and should be at least {enough}."
         )
-        yield Problem("ess", message if disagreements else f"{message} {_advice(flags)}")
+        yield Problem("ess", message if disagreements else f"{message} {advice}")
 
 
 def _thinned(x: np.ndarray) -> np.ndarray:
@@ -104,16 +108,3 @@ def scores(x: np.ndarray) -> np.ndarray:
     if not is_float(x.dtype) and np.any(ess > 0):  # among many labels, some are certain
         rhat, ess = np.where(ess == 0, 1, rhat), np.where(ess == 0, np.inf, ess)
     return np.stack([np.ravel(rhat), np.ravel(ess)])
-
-
-def _advice(flags: Flags) -> str:
-    for block, rates in flags.acceptance.items():
-        rate, where = np.mean(rates), f" in block {block!r}" if block else ""
-        self_tuning = "diverging" in flags.tally[block] or (block and rate == 1)
-        if not self_tuning and (rate > 0.9 or rate < 0.1):
-            fault, cure = ("small", "larger") if rate > 0.9 else ("large", "smaller")
-            return (
-                f"With {rate:.0%} of proposals accepted{where}, the steps look too {fault}: use a "
-                f"{cure} scale, or let mc.RandomWalk() tune it, or take more draws."
-            )
-    return "Take more draws (`thin` saves memory) and a longer warmup, or reparameterise."

@@ -44,8 +44,10 @@ class Contents(NamedTuple):
 
 def file_at(path: str | os.PathLike[str]) -> Path:
     if not isinstance(path, str | os.PathLike):
-        raise TypeError(f"Expected a path, such as 'run.mcmc'; got {path!r}.")
+        raise TypeError(f"Expected a path, such as 'run.mcmc'; got {type(path).__name__}.")
     found = Path(path).expanduser()
+    if not found.parent.is_dir():
+        raise FileNotFoundError(f"There is no folder {found.parent} for the file {found.name}.")
     return found / "run.mcmc" if found.is_dir() else found
 
 
