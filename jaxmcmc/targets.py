@@ -14,6 +14,14 @@ import numpy as np
 from jaxmcmc.core.arrays import namespace
 from jaxmcmc.dist import InverseGamma, Normal
 
+__all__ = [
+    "mean_conditional",
+    "mixture",
+    "normal_joint",
+    "normal_statistics",
+    "variance_conditional",
+]
+
 Values = dict[str, Any]
 
 

@@ -27,8 +27,8 @@ def test_mixture(example, tmp_path, capsys):
     for name in "steps of sd 5", "tuned steps", "rejection", "SIR":
         assert not results[name].problems
         assert_mean(results[name].draws, 6.927155)
-    for name in "steps of sd 0.1", "free walk":
-        assert "rhat" in [problem.kind for problem in results[name].problems]
+    assert results["steps of sd 0.1"].problems[0].kind == "rhat"
+    assert results["free walk"].problems[0].kind == "improper"
     assert results["steps of sd 5"].acceptance_rate.mean() == pytest.approx(0.501139, abs=0.02)
     assert "6.927" in capsys.readouterr().out
     pictures = [plt.imread(path) for path in tmp_path.glob("*.png")]
