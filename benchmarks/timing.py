@@ -1,5 +1,6 @@
 """What the benchmarks share: timing, and running a peer's chains as an expert would on a CPU."""
 
+import math
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -31,20 +32,25 @@ def on_every_core(function, batches):
         return list(pool.map(lambda batch: jax.block_until_ready(function(batch)), batches))
 
 
+def nested_scan(step, key, state, draws, inner=1000):
+    """The rows of `state, row = step(key, state)`. XLA fuses only short loops, so there are two."""
+    keys = jax.random.split(key, draws).reshape(-1, math.gcd(draws, inner))
+
+    def block(state, keys):
+        return jax.lax.scan(lambda state, key: step(key, state), state, keys)
+
+    return jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), jax.lax.scan(block, state, keys)[1])
+
+
 def peer_chains(step, state, record, chains, draws):
     """A call that runs `step(key, state)` in nested scans, batched, with a thread for each core."""
-    inner = 1000 if chains < 100 else 50  # XLA fuses only short loops
 
-    def one(state, key):
+    def one(key, state):
         state = step(key, state)
         return state, record(state)
 
-    @jax.jit
-    @jax.vmap
-    def run(key):
-        keys = jax.random.split(key, (draws // inner, inner))
-        return jax.lax.scan(lambda state, keys: jax.lax.scan(one, state, keys), state, keys)[1]
-
+    inner = 1000 if chains < 100 else 50
+    run = jax.jit(jax.vmap(lambda key: nested_scan(one, key, state, draws, inner)))
     keys = jax.random.split(jax.random.key(1), chains)
     batches = [keys[i :: cores()] for i in range(min(chains, cores()))]
     return lambda: on_every_core(run, batches)
