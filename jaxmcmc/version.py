@@ -1,3 +1,3 @@
-"""The release, which files record. A test holds it equal to the one in pyproject.toml."""
+"""The release, which files record."""
 
 VERSION = "0.1.0"

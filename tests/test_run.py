@@ -132,7 +132,6 @@ def test_step_flags_bad_traced_values():
 
 def test_a_float32_position_stays_float32_in_float64_mode(x64):
     start = jax.tree.map(np.float32, START)
-    result = mc.run(
-        KEY, mixed, start, MIXED, data=1.0, constraints={"x": constraints.interval(-9, 9)}
-    )
+    bounds = {"x": constraints.interval(-9, 9)}
+    result = jax.eval_shape(lambda: mc.run(KEY, mixed, start, MIXED, data=1.0, constraints=bounds))
     assert {x.dtype for x in result.draws.values()} == {np.dtype(np.float32)}

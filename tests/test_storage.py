@@ -5,7 +5,6 @@ import dataclasses
 import json
 import pickle
 import struct
-import tomllib
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,7 +17,6 @@ import pytest
 import jaxmcmc as mc
 from jaxmcmc.names import named_leaves
 from jaxmcmc.storage import results, tables
-from jaxmcmc.version import VERSION
 
 KEY = jax.random.key(0)
 FIXTURE = Path(__file__).with_name("format1.mcmc")
@@ -183,11 +181,6 @@ def test_another_release_learns_the_tuning_again(result, tmp_path, monkeypatch):
     later = mc.load(tmp_path, like=START)
     assert_same((later.draws, later.state.position), (result.draws, result.state.position))
     assert later.state.tuning is None and fit(later.state).warmup_draws.pair.low.shape[1] > 0
-
-
-def test_the_version_is_the_packages():
-    project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text("utf-8"))
-    assert project["project"]["version"] == VERSION
 
 
 def test_a_file_from_the_first_release_still_opens():

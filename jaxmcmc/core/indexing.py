@@ -83,8 +83,8 @@ def _lookup(equation: JaxprEqn, array: Any, *indices: Any) -> tuple[list[Any], A
         inside = jax.lax.gather(ones, indices[0], numbers, sizes, mode="fill", fill_value=False)
         starts = dict(zip(numbers.start_index_map, jnp.unstack(indices[0], axis=-1)))
     else:
-        starts = dict(enumerate(indices))
-        inside = jnp.all(jnp.stack([(i >= 0) & (i < n) for i, n in zip(indices, array.shape)]))
+        starts = {axis: i.astype(int) for axis, i in enumerate(indices)}
+        inside = jnp.all(jnp.stack([(i >= 0) & (i < array.shape[a]) for a, i in starts.items()]))
     return [(i.astype(int), array.shape[a]) for a, i in starts.items() if sizes[a] == 1], inside
 
 
