@@ -176,11 +176,12 @@ def test_a_global_is_seen_in_helpers_whose_trace_jax_remembers(helper, monkeypat
     assert staged()(np.float32(5)) == 1
 
 
-def test_a_density_without_such_helpers_is_traced_once():
+def test_a_density_with_no_helper_that_outlives_it_is_traced_once():
     calls = []
 
     def logdensity(x):
         calls.append(x)
+        x = jax.lax.scan(lambda carry, _: (2 * carry, None), x, length=2)[0]
         spread = jnp.searchsorted(x, x).sum() + jnp.linalg.slogdet(jnp.diag(x))[1]
         return mc.targets.mixture(x.at[jnp.arange(2)].add(1)).sum() + jnp.cumsum(x)[1] + spread
 

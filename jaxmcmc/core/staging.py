@@ -9,7 +9,8 @@ import inspect
 import math
 import os
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
+from types import CodeType
 from typing import Any, NamedTuple
 
 import jax
@@ -30,6 +31,9 @@ _LIBRARIES = (
     os.path.join(os.path.dirname(os.path.dirname(__file__)), ""),
 )
 
+Source = tuple[str | None, int | None]
+"""The file and line where a function is defined."""
+
 
 class Outline(NamedTuple):
     """What a trace computes, how many numbers it makes, and its largest array."""
@@ -37,8 +41,8 @@ class Outline(NamedTuple):
     fingerprint: Hashable
     work: int
     largest: int
-    remembered: bool
-    """Whether JAX may have taken some of the user's code in it from an earlier trace."""
+    helpers: frozenset[Source]
+    """The user's loop bodies and jitted functions in it, whose traces JAX remembers."""
 
 
 class Trace:
@@ -118,7 +122,7 @@ def stage(
     closed, output = trace_it()
     # Each shard has its own function, so its gradient must not be summed over the shards.
     axes = frozenset().union(*map(varying, closed.out_avals))
-    if axes or _outline(closed.jaxpr).remembered:
+    if axes or _outline(closed.jaxpr).helpers - _defined_in(getattr(function, "__code__", None)):
         with _context(object()):
             closed = trace_it(axes)[0]
     if _ignores_key(closed, templates) and _numbers_in(closed) != _numbers_in(trace_it(axes)[0]):
@@ -168,7 +172,8 @@ def _outline(jaxpr: Jaxpr) -> Outline:
         return known
     number = {var: i for i, var in enumerate((*jaxpr.constvars, *jaxpr.invars))}
     parts: list[Hashable] = [tuple(var.aval for var in number)]
-    work, largest, remembered = 0, 0, False
+    work = largest = 0
+    helpers: set[Source] = set()
 
     def refer(atom: Any) -> Hashable:
         return (atom.aval, by_value(atom.val)) if isinstance(atom, Literal) else number[atom]
@@ -181,7 +186,7 @@ def _outline(jaxpr: Jaxpr) -> Outline:
             body = settings["call_jaxpr"]
             settings = {"body": body, "rule": body.jaxpr.debug_info.func_src_info}
         else:
-            remembered |= any(map(_is_users, jaxprs_in_params(settings)))
+            helpers.update(_users(jaxprs_in_params(settings)))
         frozen = tuple((key, _freeze(value, inner)) for key, value in settings.items())
         parts.append((equation.primitive, frozen, *map(refer, equation.invars)))
         sizes = [math.prod(getattr(var.aval, "shape", ())) for var in equation.outvars]
@@ -189,16 +194,24 @@ def _outline(jaxpr: Jaxpr) -> Outline:
             work += max(var.aval.size for var in equation.invars)  # type: ignore[attr-defined]
         work += settings.get("length", 1) * sum(o.work for o in inner) if inner else sum(sizes)
         largest = max([largest, *sizes, *(o.largest for o in inner)])
-        remembered |= any(o.remembered for o in inner)
+        helpers.update(*(o.helpers for o in inner))
         for var in equation.outvars:
             number[var] = len(number)
     fingerprint = (*parts, *map(refer, jaxpr.outvars))
-    _outlines[jaxpr] = outline = Outline(fingerprint, work, largest, remembered)
+    _outlines[jaxpr] = outline = Outline(fingerprint, work, largest, frozenset(helpers))
     return outline
 
 
-def _is_users(jaxpr: Jaxpr) -> bool:
-    return not (jaxpr.debug_info.func_filename or "").startswith(_LIBRARIES)
+def _users(jaxprs: Iterable[Jaxpr]) -> list[Source]:
+    sources = [(each.debug_info.func_filename, each.debug_info.func_lineno) for each in jaxprs]
+    return [(file, line) for file, line in sources if not (file or "").startswith(_LIBRARIES)]
+
+
+def _defined_in(code: CodeType | None) -> set[Source]:
+    """The functions that are made anew whenever `code` runs, so that JAX cannot remember them."""
+    inner = [each for each in getattr(code, "co_consts", ()) if isinstance(each, CodeType)]
+    own: set[Source] = {(each.co_filename, each.co_firstlineno) for each in inner}
+    return own.union(*map(_defined_in, inner))
 
 
 def _freeze(value: Any, inner: list[Outline]) -> Hashable:
