@@ -73,6 +73,8 @@ class Kernel(Struct):
     """Whether points carry their gradient."""
     ragged: ClassVar[bool] = False
     """Whether a step's work varies so much that a CPU should take the chains one by one."""
+    in_step: ClassVar[bool] = False
+    """Whether, though ragged, most chains do the same work, so that many make a good batch."""
 
     def move(
         self, target: Target, noise: PyTree, point: Point, tuning: PyTree

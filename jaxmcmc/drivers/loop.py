@@ -5,7 +5,6 @@ small inner loop into a single kernel. Blocks lie at fixed step numbers, so cutt
 calls changes no bit of it.
 """
 
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -14,11 +13,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxmcmc.core.arrays import PyTree, size_of, take, template_of, zeros_of
+from jaxmcmc.core.arrays import PyTree, size_of, template_of, zeros_of
 from jaxmcmc.core.hardware import on_cpu
 from jaxmcmc.core.kernel import Info
 from jaxmcmc.core.noise import Seed, Stream
 from jaxmcmc.core.staging import stage
+from jaxmcmc.drivers.batching import lanes, over_chains
+from jaxmcmc.drivers.job import Job
 
 _COMMON = (np.uint32(0x243F6A88), np.uint32(0x85A308D3))  # any fixed seed serves
 
@@ -35,46 +36,22 @@ class Walk(NamedTuple):
     called several times for its shapes, so jit it."""
     store: Callable[[PyTree], PyTree]
     """From a row to what is stored. It runs outside the inner loop, on a block of rows at once."""
-    dtype: Any
-    ragged: bool
-
-
-def over_chains(
-    function: Callable[..., PyTree], chains: int, one_by_one: bool = False, **axes: PyTree
-) -> Callable[..., PyTree]:
-    """Like `vmap`, except that a lone chain keeps real branches and scalar loops."""
-    if chains > 1 and one_by_one:
-        return lambda *arguments: lax.map(lambda each: function(*each), arguments)
-    if chains > 1:
-        return jax.vmap(function, **axes)
-    return lambda *arguments: take(function(*take(arguments, 0)), None)
-
-
-def _chain_axes(function: Callable[[Seed], PyTree], seeds: Seed) -> PyTree:
-    """For each output, 0 if it depends on the chain's seed and None if all chains share it."""
-    found = []
-    watched = jax.custom_batching.custom_vmap(lambda seed, output: output)
-
-    @watched.def_vmap
-    def watch(chains: int, batched: PyTree, seed: Seed, output: PyTree) -> PyTree:
-        found.append(batched[1])
-        return output, batched[1]
-
-    jax.eval_shape(jax.vmap(lambda seed: watched(seed, function(seed))), seeds)
-    return jax.tree.map(lambda batched: 0 if batched else None, found[0])
+    job: Job
 
 
 def block_length(walk: Walk, carry: PyTree, limit: int) -> int:
     """As many steps as keep a block's arrays in cache, or on a GPU keep it busy."""
     chains = len(jax.tree.leaves(carry)[0])
     word = jax.ShapeDtypeStruct((), jnp.uint32)
-    noise = stage(lambda n: walk.noise(Stream((n, n), n, walk.dtype)), word, name="noise")
+    noise = stage(
+        lambda n: walk.noise(Stream((n, n), n, walk.job.target.dtype)), word, name="noise"
+    )
     row = jax.eval_shape(walk.step, noise.output, template_of(carry, skip_axes=1))[2]
     store = stage(walk.store, row, name="keep")
     sizes = (size_of(noise.output), size_of(row) // 2, noise.trace.largest, store.trace.largest)
-    per_step = chains * max(1, *sizes)
-    cache = 2**14 if on_cpu() else 2**22
-    length = min(max(cache // per_step, min(16, 2**20 // per_step), 1), 512)
+    size, cache = max(1, *sizes), 2**14 if on_cpu() else 2**22
+    length = min(max(cache // (lanes(walk.job, chains) * size), 16), 512)
+    length = min(length, max(1, max(cache, 2**20) // (chains * size)))
     return min(1 << (length.bit_length() - 1), limit)
 
 
@@ -109,57 +86,54 @@ def advance(
     rows, base = min(rows_per_block(block, thin), capacity), first_row(start, block, thin)
 
     @jax.jit
-    def own_noise(t: jax.Array, seed: Seed) -> PyTree:
-        return walk.noise(Stream(seed, origin + t, walk.dtype, _COMMON))
+    def noise_at(t: jax.Array, seed: Seed) -> PyTree:
+        return walk.noise(Stream(seed, origin + t, walk.job.target.dtype, _COMMON))
 
-    # Shared noise stays out of a batch, so the branches and loops that it steers stay real.
-    batched = chains > 1 and not walk.ragged
-    axes = _chain_axes(functools.partial(own_noise, start), seeds) if batched else 0
-    step = jax.jit(over_chains(walk.step, chains, walk.ragged, in_axes=(axes, 0)))
-
-    def noise_at(t: jax.Array) -> PyTree:
-        return over_chains(functools.partial(own_noise, t), chains, out_axes=axes)(seeds)
-
-    noise_at = jax.jit(noise_at)
-    _, info, row = jax.eval_shape(step, jax.eval_shape(noise_at, start), carry)
-    store = jax.jit(jax.vmap(jax.vmap(walk.store), in_axes=1))
-    nothing = zeros_of(jax.eval_shape(_tally, info))
-    blank = zeros_of(row, rows)
+    seed, own = template_of((seeds, carry), skip_axes=1)
+    _, info, row = jax.eval_shape(walk.step, jax.eval_shape(noise_at, start, seed), own)
+    store, nothing = jax.jit(jax.vmap(walk.store)), jax.eval_shape(_tally, info)
 
     def run_block(index: jax.Array, state: PyTree) -> PyTree:
-        carry, tally, stored = state
         first = index * block
-        noise = jax.vmap(noise_at)(first + jnp.arange(block, dtype=jnp.int32))
+        low, high = jnp.maximum(start, first), jnp.minimum(stop, first + block)
         offset = jnp.minimum(first // thin - base, capacity - rows)
 
-        def run_step(t: jax.Array, state: PyTree) -> PyTree:
-            carry, tally, recent = state
-            carry, info, row = step(jax.tree.map(lambda x: _get(x, t - first), noise), carry)
-            if rows:
-                # Every step overwrites its draw's row, which is cheaper than asking whether to.
-                slot = lax.div(t, jnp.int32(thin)) - base - offset
-                recent = jax.tree.map(lambda a, x: _put(a, x[None], slot, 0), recent, row)
-            return carry, jax.tree.map(jnp.add, tally, _tally(info)), recent
+        def run_chain(seed: Seed, carry: PyTree) -> PyTree:
+            noise = jax.vmap(noise_at, (0, None))(first + jnp.arange(block, dtype=jnp.int32), seed)
 
-        low, high = jnp.maximum(start, first), jnp.minimum(stop, first + block)
-        carry, counted, recent = lax.fori_loop(low, high, run_step, (carry, nothing, blank))
-        tally = jax.tree.map(jnp.add, tally, counted)
+            def run_step(t: jax.Array, state: PyTree) -> PyTree:
+                carry, tally, recent = state
+                carry, info, row = walk.step(
+                    jax.tree.map(lambda x: _get(x, t - first), noise), carry
+                )
+                if rows:
+                    # Every step overwrites its draw's row, which is cheaper than asking whether to.
+                    slot = lax.div(t, jnp.int32(thin)) - base - offset
+                    recent = jax.tree.map(lambda a, x: _put(a, x[None], slot, 0), recent, row)
+                return carry, jax.tree.map(jnp.add, tally, _tally(info)), recent
+
+            fresh = carry, zeros_of(nothing), zeros_of(row, rows)
+            carry, tally, recent = lax.fori_loop(low, high, run_step, fresh)
+            return carry, tally, store(recent)
 
         def merge(whole: jax.Array, new: jax.Array) -> jax.Array:
             if thin > 1 or capacity % block:  # the last block may overlap the one before
                 fresh = jnp.arange(rows) >= first // thin - base - offset
                 old = lax.dynamic_slice_in_dim(whole, offset, rows, 1)
-                new = jnp.where(fresh.reshape(rows, *[1] * (new.ndim - 2)), new, old)
+                new = jnp.where(fresh.reshape(1, rows, *[1] * (new.ndim - 2)), new, old)
             return _put(whole, new, offset, 1)
 
-        return carry, tally, jax.tree.map(merge, stored, store(recent)) if rows else stored
+        carry, tally, recent = over_chains(walk.job, run_chain)(seeds, state[0])
+        stored = jax.tree.map(merge, state[2], recent) if rows else state[2]
+        return carry, jax.tree.map(jnp.add, state[1], tally), stored
 
     stored = jax.tree.map(
-        lambda x: lax.empty((chains, capacity, *x.shape[2:]), x.dtype), jax.eval_shape(store, blank)
+        lambda x: lax.empty((chains, capacity, *x.shape), x.dtype), jax.eval_shape(walk.store, row)
     )
+    state = carry, zeros_of(nothing, chains), stored
     if capacity == block and thin == 1 and starts_at_zero:  # one block, so less to compile
-        return run_block(jnp.int32(0), (carry, nothing, stored))
-    return lax.fori_loop(start // block, -(-stop // block), run_block, (carry, nothing, stored))
+        return run_block(jnp.int32(0), state)
+    return lax.fori_loop(start // block, -(-stop // block), run_block, state)
 
 
 def _get(array: jax.Array, index: jax.Array) -> jax.Array:

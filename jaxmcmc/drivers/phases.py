@@ -1,7 +1,6 @@
 """Warm-up and sampling as pure functions of a group of chains."""
 
 import functools
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -9,12 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmcmc.core.arrays import PyTree, repeat, take, zeros_of
-from jaxmcmc.core.hardware import on_cpu
 from jaxmcmc.core.inputs import count
 from jaxmcmc.core.kernel import WARMUP, Info, Plan, Window
 from jaxmcmc.core.noise import MAX_STEPS, Seed
 from jaxmcmc.core.struct import Struct
 from jaxmcmc.core.target import Point
+from jaxmcmc.drivers.batching import over_chains
 from jaxmcmc.drivers.job import Job
 from jaxmcmc.drivers.loop import Walk, advance, block_length
 from jaxmcmc.drivers.starts import Footing, begin
@@ -62,15 +61,8 @@ def make_schedule(
     return Schedule(chains, draws, thin, warmup, length, flexible)
 
 
-def map_chains(job: Job, function: Callable[[PyTree], PyTree], stacked: PyTree) -> PyTree:
-    """Evaluate once for each chain: all at once, unless that would take much memory."""
-    chains = len(jax.tree.leaves(stacked)[0])
-    batched = chains * job.work < 2**24 and (chains >= 16 or not on_cpu())
-    return jax.vmap(function)(stacked) if batched else jax.lax.map(function, stacked)
-
-
 def begin_chains(job: Job, positions: PyTree) -> tuple[Point, Footing]:
-    return map_chains(job, functools.partial(begin, job), positions)
+    return over_chains(job, functools.partial(begin, job))(positions)
 
 
 def sampling(job: Job, tuning: PyTree) -> Walk:
@@ -87,8 +79,7 @@ def sampling(job: Job, tuning: PyTree) -> Walk:
         lambda stream: kernel.noise(target, stream, tuning),
         step,
         lambda row: (job.kept(row[0]), row[1]),
-        target.dtype,
-        job.ragged,
+        job,
     )
 
 
@@ -150,8 +141,7 @@ def explore(
         lambda stream: tuner.noise(target, stream, shared),
         step,
         lambda row: (row[0], job.kept(row[1]) if keep else None),
-        target.dtype,
-        job.ragged,
+        job,
     )
     blocks = -(-length // block_length(walk, warmup.chains, length))
     steps = round_steps(warmup.done, warmup.total, length)

@@ -16,54 +16,15 @@ from jaxmcmc.core.kernel import Kernel, Plan, Window
 from jaxmcmc.core.noise import Stream
 from jaxmcmc.core.staging import by_value, stage
 from jaxmcmc.drivers import phases
+from jaxmcmc.drivers.batching import Groups, over_chains
 from jaxmcmc.drivers.devices import Spread, place
 from jaxmcmc.drivers.job import Job
-from jaxmcmc.drivers.loop import advance, block_length, over_chains, rows_per_block
+from jaxmcmc.drivers.loop import advance, block_length, rows_per_block
 from jaxmcmc.drivers.phases import Warmup
 from jaxmcmc.kernels.audit import audit, has_conditionals
 
 _CACHED_JOBS = 32
 _CHUNK_BYTES = {True: 2**22, False: 2**26}  # by whether the device is a CPU
-_MOST_GROUPS = 64
-
-
-class Groups(NamedTuple):
-    """How chains are batched. The last group is padded with copies of the last chain."""
-
-    chains: int
-    width: int
-
-    @classmethod
-    def of(cls, job: Job, chains: int, spread: Spread | None) -> "Groups":
-        """From shapes alone, never from the number of cores, so that every machine agrees."""
-        if spread:
-            return cls(chains, chains + -chains % spread.mesh.size)
-        if not on_cpu():
-            return cls(chains, chains)
-        # XLA vectorises across 16 chains or more. Fewer are faster one by one.
-        width = 1 if chains < 16 else min(max(16, chains // 128 * 16), 128)
-        if (
-            job.ragged or job.work > 2**12
-        ):  # a large step is vectorised already, and chains would crowd the cache
-            width = min(width, max(1, chains // 8), max(1, 2**20 // job.work))
-        return cls(chains, -(-chains // min(chains // width, _MOST_GROUPS)))
-
-    @property
-    def number(self) -> int:
-        return -(-self.chains // self.width)
-
-    def span(self, group: int) -> slice:
-        return slice(group * self.width, min((group + 1) * self.width, self.chains))
-
-    def split(self, tree: PyTree) -> list[PyTree]:
-        index = np.minimum(np.arange(self.number * self.width), self.chains - 1)
-        padded = tree if len(index) == self.chains else take(tree, index)
-        leaves, structure = jax.tree.flatten(padded)
-        spans = (slice(g * self.width, (g + 1) * self.width) for g in range(self.number))
-        return [jax.tree.unflatten(structure, [leaf[span] for leaf in leaves]) for span in spans]
-
-    def join(self, parts: list[PyTree], xp: Any = np) -> PyTree:
-        return jax.tree.map(lambda *each: xp.concatenate(each)[: self.chains], *parts)
 
 
 class Program:
@@ -135,16 +96,8 @@ class Programs:
                 rows = rows_per_block(block, thin)
                 budget = _CHUNK_BYTES[on_cpu()]
                 sizes["capacity"] = max(1, budget // (row * rows)) * rows
-
-                def go(ragged: bool) -> PyTree:
-                    chosen = walk._replace(ragged=ragged)
-                    return advance(chosen, seeds, points, *span, thin=thin, **sizes)
-
-                if (in_step := job.in_step(tuning, len(seeds[0]))) is None:
-                    points, tally, rows = go(walk.ragged)
-                else:
-                    points, tally, rows = jax.lax.cond(in_step, lambda: go(False), lambda: go(True))
-                return points, over_chains(job.position, len(seeds[0]))(points.x), tally, rows
+                points, tally, rows = advance(walk, seeds, points, *span, thin=thin, **sizes)
+                return points, over_chains(job, job.position)(points.x), tally, rows
 
             return Chunked(
                 self._build(chunk, self._tuning, self._seeds, self._points, _SPAN), **sizes

@@ -13,13 +13,13 @@ from jaxmcmc.core.kernel import Kernel
 from jaxmcmc.core.noise import CHECKING, SAMPLING, WARMING, Seed, chain_seeds, seed_of
 from jaxmcmc.core.shards import shardwise
 from jaxmcmc.core.struct import is_valid
+from jaxmcmc.drivers.batching import over_chains
 from jaxmcmc.drivers.job import Job, make_job
-from jaxmcmc.drivers.loop import advance, block_length, over_chains
+from jaxmcmc.drivers.loop import advance, block_length
 from jaxmcmc.drivers.phases import (
     Schedule,
     begin_chains,
     make_schedule,
-    map_chains,
     sampling,
     warm_up,
 )
@@ -82,11 +82,11 @@ def _run(
         capacity=schedule.draws,
         thin=schedule.thin,
     )
-    positions = over_chains(job.position, chains)(points.x)
+    positions = over_chains(job, job.position)(points.x)
 
     def evaluate(probes: list[PyTree]) -> jax.Array:
         joined = jax.tree.map(lambda *x: jnp.concatenate(x), *probes)
-        return map_chains(job, target.lp_inside, joined).reshape(len(probes), chains)
+        return over_chains(job, target.lp_inside)(joined).reshape(len(probes), chains)
 
     rounding, improper = probe(positions, evaluate) if job.uses_density else (None, None)
     errors = {}

@@ -28,6 +28,7 @@ class GradientKernel(Kernel):
     target_acceptance: Any = field(default=0.8, kw_only=True)
     uses_gradient = True
     ragged = True
+    in_step = True
 
     @property
     def style(self) -> Style:

@@ -22,6 +22,7 @@ class NUTS(GradientKernel):
     """Doubles each trajectory until it turns back on itself, at most `max_depth` times."""
 
     max_depth: int = static(default=10, kw_only=True)
+    in_step = False
 
     def __post_init__(self) -> None:
         if count(self.max_depth, "max_depth") > 30:
