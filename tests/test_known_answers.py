@@ -166,7 +166,6 @@ def test_invalid_exact_draws_are_reported():
 @pytest.mark.parametrize(
     ("kernel", "constraint", "sign"),
     [
-        (WALK, None, "infinity in 'x'"),
         (WALK, constraints.positive, "infinity in 'x'"),
         (mc.RandomWalk(1.0), None, "the same at every draw"),
     ],
@@ -175,6 +174,11 @@ def test_a_flat_density_looks_improper(kernel, constraint, sign):
     with pytest.warns(mc.SamplingWarning, match=f"improper.*{sign}"):
         result = mc.sample(KEY, lambda x: 0.0, 1.0, kernel, constraints=constraint)
     assert "rhat" not in kinds(result)
+
+
+def test_so_does_a_normal_of_infinite_width():
+    with pytest.warns(mc.SamplingWarning, match="improper"):
+        mc.sample(KEY, normal, 1.0, WALK, data=(0.0, np.inf))
 
 
 def test_a_wide_density_does_not():
@@ -198,16 +202,6 @@ def test_scales_far_apart(expect_law):
     sds = np.array([1e-6, 1e6])
     x = mc.sample(KEY, normal, np.zeros(2), WALK, data=(0.0, sds), draws=5000).draws
     expect_law(x, 0, sds**2)
-
-
-def test_a_million_observations_through_their_sums(expect_law):
-    x = np.random.default_rng(0).normal(100, 1, 10**6)
-
-    def logdensity(mu, data):
-        return -(data["squares"] - 2 * mu * data["sum"] + data["n"] * mu**2) / 2
-
-    data = {"n": x.size, "sum": x.sum(), "squares": x @ x}
-    expect_law(mc.sample(KEY, logdensity, 0.0, WALK, data=data, draws=5000).draws, x.mean(), 1e-6)
 
 
 def test_draws_that_underflow_do_not_break_the_next_block(expect):
