@@ -92,11 +92,9 @@ class GradientTuner(Tuner):
         point, descent = approach(
             target, noise[0], point, scratch.descent, scatter, scratch.approaching
         )
-        tuning = shared.tuning.replace(
-            repeats=jnp.where(scratch.approaching, 0, shared.tuning.repeats)
-        )
+        style = self.style._replace(warming=True)
         point, info, report = transition(
-            target, noise, point, tuning, self.style._replace(warming=True)
+            target, noise, point, shared.tuning, style, idle=scratch.approaching
         )
         seen = (point.x, slope(point), point.logdensity, report)
         return point, Info(info.accepted, {}, {}), scratch.replace(descent=descent), seen
@@ -110,7 +108,7 @@ class GradientTuner(Tuner):
         rounds, early = lax.div(window.done, jnp.int32(length)), window.done < window.total >> 1
         overdue = (rounds >= _APPROACH_ROUNDS) | (window.done > window.total >> 2)
         # Among many chains, a few always seem to climb, or to lag, by chance.
-        climbing = early & (jnp.mean(places.climbing & ~places.behind) > 0.1)
+        climbing = early & (jnp.mean(jnp.where(places.behind, 0, places.climbing)) > 0.1)
         together = jnp.mean(places.behind) < 0.02
         age = jnp.where(climbing, ((shared.age > 0) | overdue).astype(target.dtype), shared.age + 1)
 

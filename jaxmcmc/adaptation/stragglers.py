@@ -16,6 +16,7 @@ class Standing(Struct):
     """The mean log density over the round's second half."""
     leader: jax.Array
     climbing: jax.Array
+    """1 if it rose by more than chance explains, -1 if it fell by as much, and otherwise 0."""
     behind: jax.Array
     """Whether its surroundings hold negligible mass beside the leader's."""
     lost: jax.Array
@@ -34,7 +35,20 @@ def standing(x: jax.Array, score: jax.Array, logdensity: jax.Array, before: jax.
     least, most = jnp.where(jnp.isfinite(masses), masses, -jnp.inf)
     leader = jnp.argmax(least)
     gap = jnp.minimum(height[leader] - height, least[leader] - most)
-    behind = gap > 15 + 3 * math.sqrt(size)
+    margin = 15 + 3 * math.sqrt(size)
+    behind = gap > margin
+    if len(height) >= 16:
+        # Of many chains the leader is an extreme one, as deep in a funnel, and the rest trail it.
+        behind &= height < _foot(height, height[leader], margin / 2)
     climb = height - jnp.mean(logdensity[:, : max(1, length // 2)], axis=1)
-    climbing = climb > 3 + 3 * math.sqrt(size)
+    climbing = jnp.where(jnp.abs(climb) > 3 + 3 * math.sqrt(size), jnp.sign(climb), 0)
     return Standing(height, leader, climbing, behind, behind & (gap > 4 * (height - before)))
+
+
+def _foot(heights: jax.Array, top: jax.Array, step: float) -> jax.Array:
+    """The lowest of the heights that steps of at most `step` lead down to from `top`."""
+
+    def lower(state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        return jnp.min(jnp.where(heights >= state[0] - step, heights, state[0])), state[0]
+
+    return jax.lax.while_loop(lambda state: state[0] < state[1], lower, (top, top + jnp.inf))[0]

@@ -53,9 +53,14 @@ def noise(stream: Stream) -> tuple[Seed, Seed]:
 
 
 def transition(
-    target: Target, seeds: tuple[Seed, Seed], point: Point, tuning: Tuning, style: Style
+    target: Target,
+    seeds: tuple[Seed, Seed],
+    point: Point,
+    tuning: Tuning,
+    style: Style,
+    idle: jax.Array | None = None,
 ) -> tuple[Point, Info, jax.Array]:
-    """Also returns the packed `Report`."""
+    """Also returns the packed `Report`. A chain that is `idle` takes no steps and stays put."""
 
     def move(state: PyTree) -> PyTree:
         point, _, total, index, done, leapt = state
@@ -68,7 +73,7 @@ def transition(
         choices, uniforms, normals = lax.optimization_barrier((choices, uniforms, normals))
         leaping = ~leapt & (choices[0] < tuning.leaps) if style.mixed else jnp.asarray(False)
         point, energy, report = _move(
-            target, choices, uniforms, normals, point, tuning, style, leaping
+            target, choices, uniforms, normals, point, tuning, style, leaping, idle
         )
         return (
             point,
@@ -86,7 +91,7 @@ def transition(
     else:
         point, energy, total, *_ = move(state)
     report = Report(*total)
-    accepted = report.accepted / jnp.maximum(tuning.repeats, 1).astype(target.dtype)
+    accepted = report.accepted / tuning.repeats.astype(target.dtype)
     faults = {name: getattr(report, name) > 0 for name in ("diverging", "nan", "infinite")}
     stats = {
         "acceptance_rate": accepted,
@@ -106,6 +111,7 @@ def _move(
     tuning: Tuning,
     style: Style,
     leaping: jax.Array,
+    idle: jax.Array | None,
 ) -> tuple[Point, jax.Array, jax.Array]:
     dynamics, log_uniform = Dynamics(target, tuning.metric), jnp.log(uniforms[0])
     zero = jnp.zeros((), target.dtype)
@@ -126,6 +132,8 @@ def _move(
     size, steps = _steps(tuning, style, choices[1], choices[2])
     retries = tuning.retries if style.mixed or style.warming else jnp.int32(0)
     steps, retries = jnp.where(leaping, 1, steps), jnp.where(leaping, 0, retries)
+    if idle is not None:
+        steps, log_uniform = jnp.where(idle, 0, steps), jnp.where(idle, jnp.inf, log_uniform)
     stride_of = Stride.rotation if style.mixed else Stride.leapfrog
     outcome = travel(dynamics, start, stride_of, size, steps, retries, log_uniform, forgive)
     end, unstable = outcome.path.end, outcome.path.unstable
