@@ -93,9 +93,9 @@ class Result(Exportable):
 
     @property
     def block_acceptance(self) -> dict[str, Any]:
-        """The same for each Gibbs block."""
-        rates = self.flags.acceptance
-        return {block: rates.get(block, self._always) for block in self.flags.tally if block}
+        """The same for each Gibbs block, in the order of the sweep."""
+        rates, swept = self.flags.acceptance, [block.name for block in self.flags.blocks]
+        return {name: rates.get(name, self._always) for name in [*swept, *self.flags.tally] if name}
 
     @property
     def _always(self) -> Any:

@@ -65,6 +65,12 @@ def test_small_steps_are_reported_with_what_to_change():
     assert "ess" in kinds(result)
 
 
+def test_a_poor_independent_proposal_is_not_blamed_on_its_steps():
+    with pytest.warns(mc.SamplingWarning, match="Poor mixing") as caught:
+        mc.sample(KEY, lambda x: -x * x / 2, 0, mc.Independence(dist.Normal(1.0, 200.0)))
+    assert "steps look" not in str(caught[0].message)
+
+
 def normal_model(x, **settings):
     blocks = {"mu": targets.mean_conditional, "sigma2": targets.variance_conditional}
     kernel = mc.Gibbs({name: mc.Conditional(fn) for name, fn in blocks.items()})
@@ -102,12 +108,14 @@ def correlated(p):
 
 
 @pytest.mark.parametrize(("library", "order"), [(dist, "yx"), (numpyro, "xy")])
-def test_an_exact_block_beside_a_walk(library, order, expect, expect_law):
+def test_an_exact_block_beside_a_walk(library, order, expect, expect_law, tmp_path):
     blocks = {"x": WALK, "y": mc.Conditional(lambda p: library.Normal(0.9 * p["x"], 0.19**0.5))}
     kernel = mc.Gibbs({name: blocks[name] for name in order})
     result = mc.sample(KEY, correlated, {"x": 0, "y": 0}, kernel, draws=30_000)
     x, y = result.draws["x"], result.draws["y"]
     expect_law(x, 0, 1), expect_law(y, 0, 1), expect(x * y, 0.9)
+    result.save(tmp_path)
+    assert list(result.block_acceptance) == list(mc.load(tmp_path).block_acceptance) == list(order)
     if order == "yx":
         np.testing.assert_allclose(result.stats["lp"], correlated(result.draws), atol=1e-12)
 

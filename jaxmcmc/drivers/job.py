@@ -1,6 +1,6 @@
 """A kernel and a target, checked and fitted to each other."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -17,9 +17,12 @@ from jaxmcmc.core.struct import Struct
 from jaxmcmc.core.target import Leaf, Part, Target
 from jaxmcmc.kernels.auto import Auto
 from jaxmcmc.kernels.exact import Exact
-from jaxmcmc.kernels.gibbs import innermost
+from jaxmcmc.kernels.gibbs import Gibbs, innermost
+from jaxmcmc.kernels.hastings import MetropolisHastings
+from jaxmcmc.kernels.walk import RandomWalk
 from jaxmcmc.names import named_leaves, path_name
 from jaxmcmc.planning import make_plan
+from jaxmcmc.problems import Block
 
 
 class Job(Struct):
@@ -51,6 +54,10 @@ class Job(Struct):
         return tuning.retries == 0 if gains else None
 
     @property
+    def blocks(self) -> tuple[Block, ...]:
+        return tuple(_blocks(self.kernel, self.target, ""))
+
+    @property
     def work(self) -> int:
         """Roughly how many numbers one step computes."""
         return self.target.size + sum(t.work for t in traces_in((self.kernel, self.target)))
@@ -77,6 +84,15 @@ class Job(Struct):
 
         leaves, structure = jax.tree.flatten(positions)
         return jax.tree.unflatten(structure, map(convert, self.target.leaves, leaves))
+
+
+def _blocks(kernel: Kernel, target: Target, name: str) -> Iterator[Block]:
+    if isinstance(kernel, Gibbs):
+        for label, (inner, block) in zip(kernel.labels, kernel.blocks(target)):
+            yield from _blocks(inner, block, f"{name}.{label}" if name else label)
+    else:
+        walks = isinstance(kernel, RandomWalk | MetropolisHastings)
+        yield Block(name, walks and kernel.tuner(target) is None)
 
 
 def make_job(

@@ -93,6 +93,6 @@ def _run(
     if has_conditionals(kernel, target):
         first = take((chain_seeds(seed, CHECKING, 1), positions), 0)
         errors = audit(kernel, target, tuning, *first)
-    flags = Flags(tally, is_valid(job), rounding, improper, errors, schedule.steps)
+    flags = Flags(tally, is_valid(job), rounding, improper, errors, schedule.steps, job.blocks)
     state = State.of_chains(positions, points, tuning, footing.sound)
     return Result(draws, stats, state, flags, derived=job.keep is not None)

@@ -133,7 +133,7 @@ class Runner:
         positions, uses_density = state.position, job.uses_density
         rounding, improper = probe(positions, self._evaluate) if uses_density else (None, None)
         errors = self._audit(place.tuning, positions)
-        flags = Flags(tally, np.True_, rounding, improper, errors, place.steps)
+        flags = Flags(tally, np.True_, rounding, improper, errors, place.steps, job.blocks)
         warmup_draws = None
         if self.stepper.keep_warmup:
             warmup_draws = self.store.read("warmup", (place.warmed or 0) // self.schedule.thin)

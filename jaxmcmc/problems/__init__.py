@@ -1,10 +1,11 @@
 """Reasons to distrust a run, in words that say what to do next."""
 
-from jaxmcmc.problems.base import Flags, Problem, SamplingWarning, warn
+from jaxmcmc.problems.base import Block, Flags, Problem, SamplingWarning, warn
 from jaxmcmc.problems.faults import find_problems, precision_problems, wrong_conditionals
 from jaxmcmc.problems.mixing import mixing_problems, scores
 
 __all__ = [
+    "Block",
     "Flags",
     "Problem",
     "SamplingWarning",

@@ -3,7 +3,7 @@
 import inspect
 import warnings
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 from jaxmcmc.core.struct import Struct, static
 
@@ -29,6 +29,15 @@ class Problem(str):
         return Problem, (self.kind, str(self))
 
 
+class Block(NamedTuple):
+    """What a report must know of one kernel in a sweep."""
+
+    name: str
+    """Empty outside `Gibbs`."""
+    fixed_steps: bool
+    """Whether the user chose the size of its steps."""
+
+
 class Flags(Struct):
     """Fixed-shape evidence that a run gathers, even under a trace."""
 
@@ -40,6 +49,8 @@ class Flags(Struct):
     improper: Any
     conditional_errors: dict[str, Any]
     steps: int = static()
+    blocks: tuple[Block, ...] = static(default=())
+    """In the order of the sweep."""
 
     @property
     def acceptance(self) -> dict[str, Any]:

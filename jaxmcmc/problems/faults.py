@@ -104,10 +104,9 @@ def _is_flat(flags: Flags, lp: np.ndarray | None) -> bool:
 
 
 def _advice(flags: Flags) -> str:
-    for block, rates in flags.acceptance.items():
-        rate, where = np.mean(rates), f" in block {block!r}" if block else ""
-        self_tuning = "diverging" in flags.tally[block] or (block and rate == 1)
-        if not self_tuning and (rate > 0.9 or rate < 0.1):
+    for block in (each.name for each in flags.blocks if each.fixed_steps):
+        rate, where = np.mean(flags.acceptance[block]), f" in block {block!r}" if block else ""
+        if rate > 0.9 or rate < 0.1:
             fault, cure = ("small", "larger") if rate > 0.9 else ("large", "smaller")
             return (
                 f"With {rate:.0%} of proposals accepted{where}, the steps look too {fault}: use a "

@@ -113,6 +113,7 @@ def contents_of(result: Result, tables: dict[str, Table]) -> Contents:
     shared_tuning = take(state.tuning, (slice(None),) * chain_axis + (0,))
     internal = {"point": state.point, "tuning": shared_tuning, "flags": result.flags}
     facts = _facts(result) | {"method": result.method, "derived": result.derived}
+    facts["blocks"] = list(result.block_acceptance)
     values = {"position": state.position, "valid": state.valid, "report": report}
     return Contents(facts, values | {"internal": internal}, tables)
 
@@ -185,6 +186,10 @@ def load(path: str | os.PathLike[str], *, like: PyTree = None) -> Any:
     if facts["versions"]["jaxmcmc"] != VERSION:
         internal = dict.fromkeys(("point", "tuning", "flags"))
     tuning = jax.tree.map(for_each_chain, internal["tuning"])
+    rates = values["report"]["block_acceptance"]  # which a pytree has sorted
+    values["report"]["block_acceptance"] = {
+        name: rates[name] for name in facts.get("blocks", rates)
+    }
     state = State(position, internal["point"], tuning, valid)
     return Loaded(
         draws,
