@@ -13,7 +13,6 @@ import jaxmcmc as mc
 ROOT = Path(__file__).parents[1]
 PAGES = {path.name: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
 CHEAP = {"importance.md"}
-FRAGMENTS = {"importance.md"}
 
 
 def text(page):
@@ -33,7 +32,7 @@ def prose(page):
     [
         pytest.param(page, marks=[pytest.mark.slow] * (page not in CHEAP))
         for page in PAGES
-        if code(page) and page not in FRAGMENTS
+        if code(page)
     ],
 )
 @pytest.mark.filterwarnings("error::jaxmcmc.SamplingWarning")

@@ -220,20 +220,21 @@ def resampled():
 
 
 def test_a_result_without_chains_comes_back_whole(resampled, tmp_path):
-    results.save(resampled, tmp_path / "first.mcmc")
+    resampled.save(tmp_path / "first.mcmc")
     loaded = reloaded(mc.load(tmp_path / "first.mcmc"), tmp_path, like=Pair(0.0, np.zeros(2)))
     assert_same(loaded.draws, resampled.draws)
     for name in "log_evidence", "ess", "pareto_k", "log_weights":
         assert_same(getattr(loaded, name), getattr(resampled, name))
     assert loaded.problems == resampled.problems and loaded.problems[0].kind == "ess"
     assert loaded.summary().to_dict() == resampled.summary().to_dict()
-    assert_same(loaded.to_arviz().posterior["high"].values, resampled.draws.high[None])
+    for each in resampled, loaded:
+        assert_same(each.to_arviz().posterior["high"].values, resampled.draws.high[None])
     plt.close(mc.plots.density(loaded))
 
 
 def test_a_batch_of_results_without_chains(resampled, tmp_path):
     batch = jax.tree.map(lambda x: np.stack([x, x]), resampled)
-    results.save(batch, tmp_path / "fit.mcmc")
+    batch.save(tmp_path / "fit.mcmc")
     loaded = mc.load(tmp_path / "fit.mcmc")
     assert_same(loaded.draws.high, batch.draws.high)
     with pytest.raises(ValueError, match="batch of runs"):

@@ -9,12 +9,12 @@ import jax
 import numpy as np
 
 from jaxmcmc.core.arrays import PyTree, is_traced, take
-from jaxmcmc.core.struct import Struct
-from jaxmcmc.problems import Flags, Problem, find_problems
+from jaxmcmc.problems import Problem, precision_problems
+from jaxmcmc.result import Exportable, require_one_run
 from jaxmcmc.summary import Summary, summarize
 
 
-class ImportanceResult(Struct):
+class ImportanceResult(Exportable):
     """Equally weighted draws and the evidence. A pytree, so it can leave `jit` and `vmap`."""
 
     draws: PyTree
@@ -46,17 +46,14 @@ class ImportanceResult(Struct):
         if not self.valid_proposal:
             yield Problem("setting", "A parameter of the proposal is out of range.")
             return
-        # The precision is judged as it is for one chain that takes no steps.
         rounding = np.finfo(self.log_evidence.dtype).eps * abs(self.log_evidence)
-        flags = Flags({}, True, rounding, None, {}, 0)
-        yield from find_problems(take(self.draws, None), flags, np.ones(1, bool), False, False)
+        yield from precision_problems(take(self.draws, None), rounding)
         yield from self.own_problems()
 
     def summary(self) -> Summary:
         """A table of means and quantiles, above the sampler's own figures."""
         run = self._on_host("summary()")
-        if np.ndim(run.log_evidence):
-            raise ValueError("Pick one run of this batch: jax.tree.map(lambda x: x[0], result).")
+        require_one_run(run)
         return _Captioned(summarize(run.draws, chains=False), run.report())
 
     def _on_host(self, name: str) -> Any:
