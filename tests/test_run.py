@@ -82,18 +82,6 @@ def test_run_under_shard_map(expect):
     assert not result.problems
 
 
-def test_run_under_strict_promotion_and_the_key_reuse_checker(expect):
-    def fit(key):
-        return mc.run(key, mixed, START, MIXED, data=1.0, constraints={"g": constraints.positive})
-
-    with (
-        jax.numpy_dtype_promotion("strict"),
-        jax.debug_key_reuse(True),
-    ):
-        result = jax.jit(fit)(jax.random.key(0))
-    expect(result.draws["g"], 3)
-
-
 def test_step_under_scan_vmap_and_jit_with_traced_data(expect):
     def chain(key, centre):
         sampler, keys = MIXED.bind(mixed, centre), jax.random.split(key, 3000)

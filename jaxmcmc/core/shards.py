@@ -13,6 +13,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from jaxmcmc.core.arrays import PyTree
+from jaxmcmc.core.promotion import usual_promotion
 
 Axes = frozenset[Any]
 
@@ -47,6 +48,7 @@ def shardwise(function: Callable[..., PyTree]) -> Callable[..., PyTree]:
     """Let a function run on each shard as it would alone. Put this directly beneath `jax.jit`."""
 
     @functools.wraps(function)
+    @usual_promotion()
     def call(*arguments: PyTree) -> PyTree:
         def is_typed(leaf: Any) -> bool:
             return isinstance(leaf, jax.Array) and bool(varying(jax.typeof(leaf)))

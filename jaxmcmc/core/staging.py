@@ -21,6 +21,7 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, jaxprs_in_params
 from jaxmcmc.core.arrays import PyTree, template_of
 from jaxmcmc.core.hardware import exact_products
 from jaxmcmc.core.mistakes import explained
+from jaxmcmc.core.promotion import usual_promotion
 from jaxmcmc.core.shards import retype, varying
 from jaxmcmc.core.struct import Struct, static
 
@@ -111,7 +112,8 @@ def stage(
             arguments = (*arguments, jax.tree.unflatten(structure, filled))
         with explained(function, name, arguments, data is not None):
             result = function(*arguments)
-        return then(result)
+        with usual_promotion():
+            return then(result)
 
     def trace_it(axes: frozenset[Any] = frozenset()) -> tuple[ClosedJaxpr, PyTree]:
         def fresh(arguments: tuple[PyTree, ...], traced: dict[int, Any]) -> PyTree:

@@ -5,6 +5,7 @@ import math
 import numpy as np
 from jax.typing import ArrayLike
 
+from jaxmcmc.core.promotion import usual_promotion
 from jaxmcmc.diagnostics.arrays import Array, as_float, namespace, real_array
 
 MIN_TAIL = 5
@@ -34,6 +35,7 @@ def pareto_k(log_weights: ArrayLike) -> Array:
     return xp.where(flat & (k > PRIOR_SHAPE), 0, k)[()]
 
 
+@usual_promotion()
 def _shape(excess: Array) -> Array:
     """Zhang and Stephens's (2009) estimate from sorted excesses, of which the zeros are ignored."""
     xp = namespace(excess)

@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxmcmc.core.arrays import PyTree, as_array, default_float, default_int
 from jaxmcmc.core.noise import SAMPLING, Shape, Stream, seed_of
+from jaxmcmc.core.promotion import usual_promotion
 from jaxmcmc.core.shards import shardwise
 from jaxmcmc.core.struct import Struct, is_valid
 
@@ -17,6 +18,11 @@ class Distribution(Struct):
 
     discrete: ClassVar[bool] = False
     event_axes: ClassVar[int] = 0
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        if "log_prob" in vars(cls):  # its parameters broadcast, even in a strict user's density
+            cls.log_prob = usual_promotion()(cls.log_prob)  # type: ignore[method-assign]
 
     def __post_init__(self) -> None:
         for name, parameter in vars(self).items():

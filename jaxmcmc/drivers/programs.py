@@ -14,6 +14,7 @@ from jaxmcmc.core.arrays import PyTree, bytes_of, take, template_of
 from jaxmcmc.core.hardware import exact_products, on_cpu
 from jaxmcmc.core.kernel import Kernel, Plan, Window
 from jaxmcmc.core.noise import Stream
+from jaxmcmc.core.promotion import usual_promotion
 from jaxmcmc.core.staging import by_value, stage
 from jaxmcmc.drivers import phases
 from jaxmcmc.drivers.batching import Groups, over_chains
@@ -75,7 +76,7 @@ class Programs:
 
         templates = (self._leaves, *templates)
         options = self._options | ({"xla_backend_optimization_level": effort} if on_cpu() else {})
-        with exact_products():
+        with exact_products(), usual_promotion():
             if self.spread:
                 return Program(options, *self.spread.lower(of_leaves, templates))
             return Program(options, jax.jit(of_leaves).lower(*templates))

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jaxmcmc.core.arrays import PyTree, is_traced, take
 from jaxmcmc.core.inputs import as_data
 from jaxmcmc.core.kernel import Kernel
+from jaxmcmc.core.mistakes import checked_call
 from jaxmcmc.core.noise import CHECKING, SAMPLING, WARMING, Seed, chain_seeds, seed_of
 from jaxmcmc.core.shards import shardwise
 from jaxmcmc.core.struct import is_valid
@@ -30,6 +31,7 @@ from jaxmcmc.problems import Flags
 from jaxmcmc.result import Result, State
 
 
+@checked_call
 def run(
     key: jax.Array,
     logdensity: Callable[..., Any] | None,

@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxmcmc.core.arrays import PyTree, as_array, bytes_of, is_float, is_traced, take, zeros_of
 from jaxmcmc.core.inputs import count, require_memory
+from jaxmcmc.core.promotion import usual_promotion
 from jaxmcmc.core.struct import Struct, is_valid, static
 from jaxmcmc.importance.bound import describe, find_bound
 from jaxmcmc.importance.result import ImportanceResult, fault_problems
@@ -42,6 +43,7 @@ class Tally(Struct):
     def violates(self, log_bound: Any) -> Any:
         return self.peak > log_bound + _SLACK
 
+    @usual_promotion()
     def goes_on(self, log_bound: Any, draws: int, limit: int) -> Any:
         """Whether draws are missing, and an optimistic acceptance rate would get them in time."""
         hoped = self.accepted + 5 * self.accepted**0.5 + 15
