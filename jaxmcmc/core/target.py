@@ -4,7 +4,7 @@ import difflib
 import functools
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -16,6 +16,8 @@ from jaxmcmc.core.arrays import PyTree, is_float
 from jaxmcmc.core.staging import Staged
 from jaxmcmc.core.struct import Struct, static
 from jaxmcmc.names import path_name
+
+_MANY_LEAVES = 8
 
 
 class Point(Struct):
@@ -111,10 +113,12 @@ class Target(Struct):
 
     def inside(self, value: PyTree) -> list[jax.Array]:
         """For each moving leaf, whether it meets its constraint."""
-        return [c.contains(x) for (_, c), x in zip(self.moving_leaves, jax.tree.leaves(value))]
+        batches = self._batches(jax.tree.leaves(value))
+        return _by_leaf(batches, [batch.contains_each() for batch in batches])
 
     def contains(self, value: PyTree) -> jax.Array:
-        return functools.reduce(operator.and_, self.inside(value))
+        batches = self._batches(jax.tree.leaves(value))
+        return functools.reduce(operator.and_, (c.contains(x) for _, c, x in batches))
 
     def lp_inside(self, value: PyTree) -> jax.Array:
         """Like `lp`, but -inf for a value that breaks a constraint."""
@@ -126,18 +130,31 @@ class Target(Struct):
         return self.density(self.position(value))
 
     def unconstrain(self, value: PyTree) -> jax.Array:
-        leaves = zip(self.moving_leaves, jax.tree.leaves(value))
-        return jnp.concatenate([jnp.ravel(c.unconstrain(x)) for (_, c), x in leaves])
+        batches = self._batches(jax.tree.leaves(value))
+        return join_leaves(_by_leaf(batches, [c.unconstrain(x) for _, c, x in batches]))
 
     def constrain(self, x: jax.Array) -> tuple[PyTree, Any]:
         """The natural value of an unconstrained vector, and the log Jacobian if there is one."""
-        shapes = self.free_shapes
-        pieces = jax.lax.split(x, list(map(math.prod, shapes))) if len(shapes) > 1 else [x]
-        leaves = zip(self.moving_leaves, pieces, shapes)
-        values, terms = zip(*(c.constrain(piece.reshape(s)) for (_, c), piece, s in leaves))
+        batches = self._batches(split_leaves(x, self.free_shapes))
+        values, terms = zip(*(c.constrain(piece) for _, c, piece in batches))
         terms = tuple(term for term in terms if term is not None)
         log_jacobian = functools.reduce(operator.add, terms) if terms else None
-        return jax.tree.unflatten(self.moving.structure, values), log_jacobian
+        return self.moving.structure.unflatten(_by_leaf(batches, values)), log_jacobian
+
+    def _batches(self, arrays: Sequence[jax.Array]) -> list["_Batch"]:
+        """An array for each moving leaf. Many of a kind are stacked, so as to compile once."""
+        constraints = [self.constraints[index] for index in self.moving.indices]
+        kinds: dict[Hashable, list[int]] = {}
+        for place, pair in enumerate(zip(constraints, arrays, strict=True)):
+            parts, structure = jax.tree.flatten(pair)
+            types = ((np.shape(part), jnp.result_type(part)) for part in parts)
+            kinds.setdefault((structure, *types), []).append(place)
+        groups = [
+            group
+            for places in kinds.values()
+            for group in ([places] if len(places) >= _MANY_LEAVES else [[each] for each in places])
+        ]
+        return [_Batch.of(places, constraints, arrays) for places in sorted(groups)]
 
     def evaluate(self, x: jax.Array, gradient: bool = False) -> Point:
         """The point at an unconstrained vector."""
@@ -154,15 +171,7 @@ class Target(Struct):
 
     def find(self, name: str, where: str) -> PyTree:
         """The indices of the leaves under a key, field or dotted path of the value."""
-        found: dict[str, PyTree] = {}
-
-        def visit(path: tuple[Any, ...], node: PyTree) -> bool:
-            if path or isinstance(node, int):
-                found[path_name(path)] = node
-            return False
-
-        indices = self.moving.gather(range(len(self.leaves)))
-        jax.tree.leaves_with_path(indices, is_leaf=visit, is_leaf_takes_path=True)
+        found = _names_in(self.moving)
         if name not in found:
             close = difflib.get_close_matches(name, found, n=1)
             known = ", ".join(map(repr, list(found)[:12])) + (", ..." if len(found) > 12 else "")
@@ -182,6 +191,64 @@ class Target(Struct):
                     "Gibbs block of its own: a Conditional, a Draw, or MetropolisHastings with "
                     "an integer proposal."
                 )
+
+
+class _Batch(NamedTuple):
+    """One leaf as it is, or several stacked along a new first axis."""
+
+    places: list[int]
+    constraint: Constraint
+    array: jax.Array
+
+    @classmethod
+    def of(
+        cls, places: list[int], constraints: Sequence[Constraint], arrays: Sequence[jax.Array]
+    ) -> "_Batch":
+        if len(places) == 1:
+            return cls(places, constraints[places[0]], arrays[places[0]])
+        array = jnp.stack([arrays[place] for place in places])
+
+        def stack(*bounds: Any) -> jax.Array:
+            return jnp.expand_dims(jnp.stack(bounds), range(1, array.ndim - np.ndim(bounds[0])))
+
+        return cls(places, jax.tree.map(stack, *(constraints[place] for place in places)), array)
+
+    def contains_each(self) -> jax.Array:
+        contains = type(self.constraint).contains
+        each = jax.vmap(contains) if len(self.places) > 1 else contains
+        return each(self.constraint, self.array)
+
+
+def _by_leaf(batches: list[_Batch], results: Sequence[jax.Array]) -> list[jax.Array]:
+    """The batches' results, taken apart and put back in the leaves' order."""
+    found: dict[int, jax.Array] = {}
+    for batch, result in zip(batches, results):
+        found.update(zip(batch.places, jnp.unstack(result) if len(batch.places) > 1 else [result]))
+    return [found[place] for place in range(len(found))]
+
+
+@functools.lru_cache(32)
+def _names_in(part: Part) -> dict[str, PyTree]:
+    found: dict[str, PyTree] = {}
+
+    def visit(path: tuple[Any, ...], node: PyTree) -> bool:
+        if path or isinstance(node, int):
+            found[path_name(path)] = node
+        return False
+
+    indices = part.structure.unflatten(part.indices)
+    jax.tree.leaves_with_path(indices, is_leaf=visit, is_leaf_takes_path=True)
+    return found
+
+
+def join_leaves(leaves: Sequence[jax.Array]) -> jax.Array:
+    return jnp.concatenate([jnp.ravel(leaf) for leaf in leaves])
+
+
+def split_leaves(x: jax.Array, shapes: Sequence[tuple[int, ...]]) -> list[jax.Array]:
+    """Undoes `join_leaves`."""
+    pieces = jax.lax.split(x.ravel(), list(map(math.prod, shapes))) if len(shapes) > 1 else [x]
+    return [piece.reshape(shape) for piece, shape in zip(pieces, shapes)]
 
 
 def conform(value: PyTree, template: PyTree, source: str) -> PyTree:

@@ -16,7 +16,7 @@ from jaxmcmc.core.kernel import Info, Kernel, Tuner, Window
 from jaxmcmc.core.noise import Seed, Shape, Stream
 from jaxmcmc.core.staging import Staged
 from jaxmcmc.core.struct import is_valid, static
-from jaxmcmc.core.target import Point, Target
+from jaxmcmc.core.target import Point, Target, join_leaves, split_leaves
 from jaxmcmc.dist.variates import gamma_noise
 from jaxmcmc.hamiltonian.dynamics import why_no_gradient
 from jaxmcmc.kernels.exact import Direct
@@ -208,8 +208,7 @@ class Conjugate(Direct):
 
     def _pack(self, target: Target, value: PyTree) -> jax.Array:
         """The block as one array."""
-        flat = jnp.concatenate([leaf.ravel() for leaf in jax.tree.leaves(value)])
-        return flat.reshape(self._shape(target))
+        return join_leaves(jax.tree.leaves(value)).reshape(self._shape(target))
 
 
 def declared_support(target: Target) -> str | None:
@@ -242,5 +241,4 @@ def _shape(target: Target) -> Shape:
 
 def _unpack(target: Target, x: jax.Array) -> PyTree:
     shapes = [leaf.shape for leaf, _ in target.moving_leaves]
-    pieces = jax.lax.split(x.ravel(), list(map(math.prod, shapes))) if len(shapes) > 1 else [x]
-    return target.moving.structure.unflatten(p.reshape(s) for p, s in zip(pieces, shapes))
+    return target.moving.structure.unflatten(split_leaves(x, shapes))
