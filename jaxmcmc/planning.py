@@ -28,6 +28,8 @@ _DENSE = 64
 """Past this, reading a precision matrix costs more gradients than the default sampler takes."""
 _MOST_BLOCKS = 24
 """Each block compiles its own copy of the density."""
+_MOST_LEAVES = 100
+"""Each real leaf's proof reads the whole trace, which itself grows with the leaves."""
 
 Leaves = tuple[int, ...]
 
@@ -65,7 +67,10 @@ def make_plan(target: Target) -> Planned:
     target.require_density("plan")
     leaves = list(enumerate(target.leaves))
     reals = [i for i, leaf in leaves if is_float(leaf.dtype) and 0 not in leaf.shape]
-    others = [_other_block(target, i) for i, _ in leaves if i not in reals]
+    others = [_other_block(target, i) for i in sorted(set(range(len(leaves))) - set(reals))]
+    if len(reals) > _MOST_LEAVES:
+        reason = f"{len(reals):,} leaves are too many to examine; stack like ones into arrays"
+        return Planned(target, [*others, Block(tuple(reals), Auto(), reason)], ())
     exact = list(_conjugate_blocks(target, reals))
     exact = exact if len(exact) <= _MOST_BLOCKS else []
     rest = tuple(i for i in reals if not any(i in block.leaves for block in exact))

@@ -230,6 +230,15 @@ def test_plan_says_where_it_may_mix_slowly():
     assert chosen == {"a": "Conjugate", "b,a": "Auto"} and "move apart" not in text
 
 
+def test_plan_examines_no_more_than_a_hundred_leaves():
+    def logdensity(p):
+        return -jnp.sum(jnp.stack(list(p.values())) ** 2)
+
+    init = {f"x{i}": 0.0 for i in range(101)}
+    chosen, text = blocks(logdensity, init)
+    assert list(chosen.values()) == ["Auto"] and "101 leaves are too many" in text
+
+
 def test_plan_for_integers():
     init = {"few": 0, "wide": 0, "open": 0, "chain": np.zeros(3)}
     chosen, text = blocks(
