@@ -176,6 +176,10 @@ def _follower(
                 follow(each) if place in route.sources else evaluate([each], known)[0]
                 for place, each in enumerate(route.inputs)
             ]
+            if route.name == "gather":
+                # Going back, this is a sum over rows. Kept apart from the other terms, it is lifted
+                # out of the sampling loop if it reads only data.
+                arguments[0] = jax.lax.optimization_barrier(arguments[0])
             routed[route] = route.own(route.apply(arguments, fill_value=0))
         ordered = jnp.squeeze(routed[route]).transpose([axes.index(a) for a in sorted(axes)])
         return jax.lax.broadcast_in_dim(ordered, node.shape, sorted(axes))
