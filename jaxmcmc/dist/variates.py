@@ -14,7 +14,7 @@ from jax.scipy.special import gammaln
 from jaxmcmc.core.arrays import PyTree, default_int, select
 from jaxmcmc.core.noise import Seed, Shape, Stream
 
-_FEW_CATEGORIES = 8
+FEW_CATEGORIES = 8
 
 Trial = Callable[[PyTree], tuple[jax.Array, PyTree]]
 
@@ -77,8 +77,9 @@ def log_gamma(noise: PyTree, concentration: Any) -> jax.Array:
 
 def choose(logits: jax.Array, uniform: jax.Array) -> tuple[jax.Array, jax.Array]:
     """An index into the first axis for each uniform, and the log of the total weight."""
-    if len(logits) <= _FEW_CATEGORIES:  # written out, the whole choice fuses into one loop
-        top = functools.reduce(jnp.maximum, list(logits))
+    if len(logits) <= FEW_CATEGORIES:  # written out, the whole choice fuses into one loop
+        # The barrier keeps XLA from finding the largest again for each category.
+        top = lax.optimization_barrier(functools.reduce(jnp.maximum, list(logits)))
         *edges, total = itertools.accumulate(jnp.exp(row - top) for row in logits)
         index = jnp.zeros(uniform.shape, default_int())
         for edge in edges:

@@ -22,11 +22,12 @@ from jaxmcmc.core.noise import Shape, Stream
 from jaxmcmc.core.staging import traces_in
 from jaxmcmc.core.struct import static
 from jaxmcmc.core.target import Leaf, Part, Point, Target
-from jaxmcmc.dist.variates import choose
+from jaxmcmc.dist.variates import FEW_CATEGORIES, choose
 from jaxmcmc.kernels.exact import Direct
 
 MOST_VALUES = 2**20
 _BATCH_NUMBERS = 2**18
+_LONG_SHARE = 1 / 8
 
 Conditionals = Callable[[jax.Array], jax.Array]
 """From values of some elements to each one's log density given the rest, up to a constant."""
@@ -72,13 +73,10 @@ class IntegerKernel(Direct):
 
     def _move_leaf(self, leaf: Target, value: jax.Array, noise: PyTree) -> Outcome:
         x, proof = value.astype(default_int()), prove(leaf)
-        bounds = [
-            None if bound is None else jnp.broadcast_to(jnp.asarray(bound, x.dtype), x.shape)
-            for bound in bounds_of(*leaf.moving_leaves[0])
-        ]
+        bounds = jax.tree.map(lambda b: jnp.asarray(b, x.dtype), bounds_of(*leaf.moving_leaves[0]))
 
         def all_at_once(k: jax.Array) -> jax.Array:
-            return proof.shares(leaf, [k.astype(value.dtype)])[0]
+            return proof.shares(leaf, [jnp.broadcast_to(k.astype(value.dtype), x.shape)])[0]
 
         def one_element(flat: jax.Array, turn: PyTree) -> PyTree:
             def lp(k: jax.Array) -> jax.Array:
@@ -90,7 +88,8 @@ class IntegerKernel(Direct):
         if proof.independent:
             moved, *outcome = self.update(leaf, all_at_once, x, bounds, noise)
         else:
-            turns = jnp.arange(x.size), jax.tree.map(jnp.ravel, (bounds, noise))
+            each = jax.tree.map(lambda a: jnp.broadcast_to(a, x.shape).ravel(), (bounds, noise))
+            turns = jnp.arange(x.size), each
             moved, outcome = lax.scan(one_element, x.ravel(), turns)
         return moved.reshape(x.shape).astype(value.dtype), outcome[0], outcome[1]
 
@@ -169,7 +168,9 @@ class Enumerate(IntegerKernel):
         """How many batches of how many values keep the arrays small."""
         count = dict(self.counts)[leaf.moving.indices[0]]
         largest = max([leaf.size, 1, *(trace.largest for trace in traces_in(leaf))])
-        batches = 1 if prove(leaf).steps else -(-count // max(1, _BATCH_NUMBERS // largest))
+        # Each batch draws noise for every element, so a large leaf weighs several values at once.
+        width = max(1, max(_BATCH_NUMBERS, FEW_CATEGORIES * leaf.size) // largest)
+        batches = 1 if prove(leaf).steps else -(-count // width)
         return batches, -(-count // batches)
 
 
@@ -190,10 +191,13 @@ class IntegerWalk(IntegerKernel):
             far = 10 * size
             if low is not None and high is not None:
                 far = jnp.asarray(high, size.dtype) - jnp.asarray(low, size.dtype)
-            size = jnp.where(stream.uniform(size.shape) < 1 / 8, far, size).astype(size.dtype)
+            # One uniform gives the direction, whether the step is long, and its length.
+            signed = 2 * stream.uniform(size.shape) - 1
+            past = jnp.abs(signed) - _LONG_SHARE
+            size = jnp.where(past < 0, far, size).astype(size.dtype)
             reach = jnp.clip(size, 1, np.iinfo(default_int()).max // 4)
-            signed = reach * (2 * stream.uniform(size.shape) - 1)
-            step = jnp.sign(signed) * jnp.ceil(jnp.abs(signed))
+            share = jnp.where(past < 0, -past / _LONG_SHARE, past / (1 - _LONG_SHARE))
+            step = jnp.sign(signed) * jnp.ceil(reach * share)
             return step.astype(default_int()), stream.log_uniform(size.shape)
 
         return [one(size, *bounds_of(*each)) for size, each in zip(tuning, target.moving_leaves)]
