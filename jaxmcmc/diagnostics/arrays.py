@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeAlias, TypeVar
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxmcmc.core.arrays import namespace
 from jaxmcmc.core.inputs import total_memory
 
 Array: TypeAlias = Any  # NumPy's on the host, JAX's under a trace
@@ -17,11 +17,6 @@ T = TypeVar("T")
 
 BATCH_VALUES = 2**17  # small enough to stay in cache, large enough that threads seldom wait
 VALUES_IN_FLIGHT = 2**20  # over all threads, so that memory does not grow with the cores
-
-
-def namespace(x: Array) -> Any:
-    """JAX only for tracers: compiling takes longer than NumPy needs for the whole job."""
-    return jnp if isinstance(x, jax.core.Tracer) else np
 
 
 def real_array(x: Any, name: str) -> Array:

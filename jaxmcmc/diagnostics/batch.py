@@ -6,7 +6,8 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 from scipy.fft import next_fast_len
 
-from jaxmcmc.diagnostics.arrays import VALUES_IN_FLIGHT, Array, as_float, map_threads, namespace
+from jaxmcmc.core.arrays import namespace
+from jaxmcmc.diagnostics.arrays import VALUES_IN_FLIGHT, Array, as_float, map_threads
 
 T = TypeVar("T")
 

@@ -8,7 +8,8 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from jaxmcmc.diagnostics.arrays import Array, as_float, map_variables, namespace
+from jaxmcmc.core.arrays import namespace
+from jaxmcmc.diagnostics.arrays import Array, as_float, map_variables
 from jaxmcmc.diagnostics.batch import MIN_DRAWS, Batch, Moments, padded_length, power
 from jaxmcmc.diagnostics.ranks import fold, normal_scores
 

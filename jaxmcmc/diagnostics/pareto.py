@@ -5,8 +5,9 @@ import math
 import numpy as np
 from jax.typing import ArrayLike
 
+from jaxmcmc.core.arrays import namespace
 from jaxmcmc.core.promotion import usual_promotion
-from jaxmcmc.diagnostics.arrays import Array, as_float, namespace, real_array
+from jaxmcmc.diagnostics.arrays import Array, as_float, real_array
 
 MIN_TAIL = 5
 PRIOR_SHAPE, PRIOR_WEIGHT = 0.5, 10

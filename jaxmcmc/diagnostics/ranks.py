@@ -8,7 +8,8 @@ import numpy as np
 from jax.scipy import special as jax_special
 from scipy import special
 
-from jaxmcmc.diagnostics.arrays import Array, namespace
+from jaxmcmc.core.arrays import namespace
+from jaxmcmc.diagnostics.arrays import Array
 
 SEARCH_VALUES = 2**14
 
