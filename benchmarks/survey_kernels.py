@@ -9,7 +9,18 @@ import jax
 import numpy as np
 import survey_peers as peers
 from many_chains import chees
-from survey_models import Case, Race, blur, blur_leaves, counts, failures, levels, outliers, sweep
+from survey_models import (
+    Case,
+    Race,
+    blur,
+    blur_leaves,
+    counts,
+    failures,
+    levels,
+    outliers,
+    smooth,
+    sweep,
+)
 from timing import cores, nested_scan, on_every_core
 
 import jaxmcmc as mc
@@ -202,6 +213,10 @@ CASES = [
     *growing("RandomWalk dims", BLACKJAX, peers.walk, blur,
              {1: 200_000, 10: 25_000, 100: 10_000, 1000: 1000, 10_000: 100}),
     *growing("EllipticalSlice dims", BLACKJAX, peers.elliptical, blur, {1000: 500, 10_000: 50}),
+    *growing("EllipticalSlice dense dims", BLACKJAX, peers.dense_elliptical, smooth,
+             {30: 3000, 300: 300}),
+    *growing("Independence dense dims", BLACKJAX, peers.dense_independence, blur,
+             {3: 50_000, 30: 10_000}),
     *growing("Slice dims", BLACKJAX, peers.slice_sampler, blur, {100: 500}, "ESS"),
     *growing("NUTS dims", BLACKJAX, peers.nuts, blur,
              {1000: 100, 10_000: 10}, "gradient", WAYS[:2]),

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxmcmc as mc
-from jaxmcmc.dist import Gamma, Normal, Poisson
+from jaxmcmc.dist import Gamma, MultivariateNormal, Normal, Poisson
 
 
 class Race(NamedTuple):
@@ -70,6 +70,17 @@ def blur_leaves(size):
         logdensity=lambda p, y: blur_density(jnp.stack([p[name] for name in names]), y),
         init=dict(zip(names, model.init)),
     )
+
+
+def smooth_covariance(size):
+    return 0.9 ** abs(np.subtract.outer(np.arange(size), np.arange(size)))
+
+
+def smooth(size):
+    """The same blur, of a signal with a dense normal prior."""
+    prior = MultivariateNormal(0.0, smooth_covariance(size))
+    model = blur(size)._replace(init=np.zeros(size))
+    return model._replace(logdensity=lambda x, y: blur_likelihood(x, y) + prior.log_prob(x))
 
 
 def counts(rows):

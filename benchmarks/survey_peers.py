@@ -11,7 +11,7 @@ from blackjax.adaptation.base import get_filter_adapt_info_fn
 from blackjax.mcmc.random_walk import normal
 from blackjax.mcmc.slice import stepping_out
 from jax.scipy.linalg import cho_solve, solve_triangular
-from survey_models import blur_likelihood, level_terms
+from survey_models import blur_likelihood, level_terms, smooth_covariance
 from timing import nested_scan
 
 import jaxmcmc as mc
@@ -154,6 +154,31 @@ def elliptical(model):
         return blackjax.elliptical_slice(lambda x: blur_likelihood(x, y), **prior)
 
     return mc.EllipticalSlice(Normal(0, 1)), of_blackjax(model, peer)
+
+
+def dense_elliptical(model):
+    """The peer is given the likelihood alone, and so never evaluates the prior."""
+    covariance = smooth_covariance(len(model.init))
+
+    def peer(_, y):
+        prior = {"mean": jnp.zeros_like(y), "cov": covariance}
+        return blackjax.elliptical_slice(lambda x: blur_likelihood(x, y), **prior)
+
+    return mc.EllipticalSlice(MultivariateNormal(0.0, covariance)), of_blackjax(model, peer)
+
+
+def dense_independence(model):
+    covariance = smooth_covariance(len(model.init))
+    root, precision = np.linalg.cholesky(covariance), np.linalg.inv(covariance)
+
+    def peer(logdensity, _):
+        return blackjax.irmh(
+            logdensity,
+            lambda key: root @ jax.random.normal(key, model.init.shape),
+            lambda start, to: -to.position @ precision @ to.position / 2,
+        )
+
+    return mc.Independence(MultivariateNormal(0.0, covariance)), of_blackjax(model, peer)
 
 
 def tempering(model):

@@ -80,7 +80,10 @@ def test_multivariate_normal(given, dtype):
     assert worst_fit(white, stats.norm) > UNLIKELY
     assert np.abs(np.corrcoef(white.T) - np.eye(3)).max() < 4 / N**0.5
     expected = stats.multivariate_normal(mean, covariance).logpdf(x[:50])
-    np.testing.assert_allclose(log_prob(law, x[:50]), expected, rtol=100 * np.finfo(dtype).eps)
+    for found in log_prob(law, x[:50]), jax.jit(law.log_prob)(x[:50]):  # traced, then on the host
+        np.testing.assert_allclose(found, expected, rtol=100 * np.finfo(dtype).eps)
+    factored = law.factored()
+    np.testing.assert_allclose(factored.scale @ factored.scale.T, covariance, atol=1e-12)
 
 
 def test_dirichlet(dtype):

@@ -49,6 +49,10 @@ class Distribution(Struct):
     def template(self, shape: Shape) -> PyTree:
         return jax.ShapeDtypeStruct(shape, default_int() if self.discrete else default_float())
 
+    def for_reuse(self) -> "Distribution":
+        """The same law, with any work that every draw would repeat done now."""
+        return self
+
     def noise(self, stream: Stream, shape: Shape) -> PyTree:
         """The randomness of one draw. It may read the parameters' shapes, not their values."""
         raise NotImplementedError

@@ -9,7 +9,7 @@ import numpy as np
 from jax.scipy.linalg import solve_triangular
 from jax.scipy.special import gammaln, xlog1py, xlogy
 
-from jaxmcmc.core.arrays import PyTree, is_traced, matmul
+from jaxmcmc.core.arrays import PyTree, is_traced, matmul, namespace
 from jaxmcmc.core.noise import Shape, Stream
 from jaxmcmc.core.struct import Requirements
 from jaxmcmc.dist.base import Distribution, exactly_one, is_finite, is_positive
@@ -39,11 +39,43 @@ class Normal(Distribution):
     def noise(self, stream: Stream, shape: Shape) -> PyTree:
         return stream.normal(shape)
 
+    def colour(self, white: jax.Array) -> jax.Array:
+        return self.scale * white
+
+    def whiten(self, x: Any) -> jax.Array:
+        return (x - self.loc) / self.scale
+
     def draw(self, noise: PyTree) -> jax.Array:
-        return self.loc + self.scale * noise
+        return self.loc + self.colour(noise)
 
     def log_prob(self, x: Any) -> jax.Array:
-        return -jnp.square((x - self.loc) / self.scale) / 2 - jnp.log(self.scale) - _LOG_ROOT_TWO_PI
+        return -jnp.square(self.whiten(x)) / 2 - jnp.log(self.scale) - _LOG_ROOT_TWO_PI
+
+
+class FactoredNormal(Normal):
+    """A multivariate normal whose `scale` is a triangular root of its covariance.
+
+    It takes only matrix products, which unlike solves let a loop fuse.
+    """
+
+    inverse: Any = None
+    event_axes = 1
+
+    @property
+    def shape(self) -> Shape:
+        return np.broadcast_shapes(np.shape(self.loc), self.scale.shape[:-1])
+
+    def requirements(self) -> Requirements:
+        yield is_finite(self.loc), "loc must be finite"
+
+    def colour(self, white: jax.Array) -> jax.Array:
+        return _times(self.scale, white)
+
+    def whiten(self, x: Any) -> jax.Array:
+        return _times(self.inverse, jnp.asarray(x - self.loc))
+
+    def log_prob(self, x: Any) -> jax.Array:
+        return _normal_log_prob(self.whiten(x), _log_diagonal(self.scale))
 
 
 class MultivariateNormal(Distribution):
@@ -82,6 +114,17 @@ class MultivariateNormal(Distribution):
             )
             yield np.linalg.eigvalsh(scaled) > 0, "the matrix must be positive definite"
 
+    def factored(self) -> FactoredNormal:
+        xp = namespace(self._matrix)
+        upper = xp.linalg.cholesky((self._matrix + self._matrix.mT) / 2).mT
+        inverted = xp.linalg.inv(upper)  # an upper triangle needs no pivoting, so it stays one
+        if self.covariance is None:
+            return FactoredNormal(self.loc, inverted, upper)
+        return FactoredNormal(self.loc, upper.mT, inverted.mT)
+
+    def for_reuse(self) -> Distribution:
+        return self if is_traced(self._matrix) else self.factored()
+
     def noise(self, stream: Stream, shape: Shape) -> PyTree:
         return stream.normal(shape)
 
@@ -89,16 +132,27 @@ class MultivariateNormal(Distribution):
         root = jnp.linalg.cholesky(self._matrix)
         if self.covariance is None:
             return self.loc + _solve(root.mT, noise, lower=False)
-        return self.loc + matmul(root, noise[..., None])[..., 0]
+        return self.loc + _times(root, noise)
 
     def log_prob(self, x: Any) -> jax.Array:
+        if not is_traced(self._matrix):
+            return self.factored().log_prob(x)
         root, centred = jnp.linalg.cholesky(self._matrix), jnp.asarray(x - self.loc)
-        log_diagonal = jnp.log(jnp.diagonal(root, axis1=-2, axis2=-1))
         if self.covariance is None:
-            z, log_diagonal = matmul(root.mT, centred[..., None])[..., 0], -log_diagonal
-        else:
-            z = _solve(root, centred, lower=True)
-        return jnp.sum(-z * z / 2 - log_diagonal - _LOG_ROOT_TWO_PI, axis=-1)
+            return _normal_log_prob(_times(root.mT, centred), -_log_diagonal(root))
+        return _normal_log_prob(_solve(root, centred, lower=True), _log_diagonal(root))
+
+
+def _normal_log_prob(white: jax.Array, log_scales: jax.Array) -> jax.Array:
+    return jnp.sum(-white * white / 2 - log_scales - _LOG_ROOT_TWO_PI, axis=-1)
+
+
+def _log_diagonal(matrix: Any) -> jax.Array:
+    return jnp.log(matrix.diagonal(axis1=-2, axis2=-1))
+
+
+def _times(matrix: jax.Array, vector: jax.Array) -> jax.Array:
+    return matmul(matrix, vector[..., None])[..., 0]
 
 
 def _solve(matrix: jax.Array, vector: jax.Array, lower: bool) -> jax.Array:

@@ -92,7 +92,7 @@ def _fit(part: Any, like: PyTree, name: str) -> tuple[Distribution | Foreign, Sh
         )
         return Foreign(draw, stage(part.log_prob, draw.output, name=name)), ()
     if like is None:
-        return part, part.shape
+        return part.for_reuse(), part.shape
     if not isinstance(like, jax.ShapeDtypeStruct):
         raise ValueError(
             f"{name} is one distribution, but its value is {jax.tree.map(np.shape, like)}. "
@@ -100,4 +100,4 @@ def _fit(part: Any, like: PyTree, name: str) -> tuple[Distribution | Foreign, Sh
         )
     if not part.fills(like.shape):
         raise ValueError(f"{name} draws shape {part.shape}, but its value has shape {like.shape}.")
-    return part, like.shape
+    return part.for_reuse(), like.shape

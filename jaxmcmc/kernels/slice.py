@@ -9,11 +9,10 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxmcmc.adaptation.spread import Axes
-from jaxmcmc.core.arrays import PyTree, matmul, namespace, select
+from jaxmcmc.core.arrays import PyTree, as_array, select
 from jaxmcmc.core.kernel import Info, Kernel, NaturalKernel, Window
 from jaxmcmc.core.noise import Seed, Stream
 from jaxmcmc.core.staging import Staged, stage
-from jaxmcmc.core.struct import Struct
 from jaxmcmc.core.target import Point, Target
 from jaxmcmc.dist import MultivariateNormal, Normal
 from jaxmcmc.dist.law import as_law
@@ -57,20 +56,6 @@ class Slice(Kernel):
         return point, Info(None, jax.tree.map(jnp.any, faults), {})
 
 
-class Gaussian(Struct):
-    """A normal law as a map from white noise, by scales or by matrices."""
-
-    loc: Any
-    root: Any
-    inverse: Any = None
-
-    def colour(self, white: jax.Array) -> jax.Array:
-        return self.root * white if self.inverse is None else _times(self.root, white)
-
-    def whiten(self, centred: jax.Array) -> jax.Array:
-        return centred / self.root if self.inverse is None else _times(self.inverse, centred)
-
-
 class EllipticalSlice(NaturalKernel):
     """For a density that is a Gaussian `prior` times a likelihood. It has nothing to tune.
 
@@ -85,7 +70,7 @@ class EllipticalSlice(NaturalKernel):
     def prepare(self, target: Target, data: PyTree) -> Kernel:
         name = "EllipticalSlice's prior"
 
-        def gaussians(prior: Any) -> list[Gaussian]:
+        def gaussians(prior: Any) -> list[Normal]:
             parts = as_law(prior, target.template, name).parts
             return [_gaussian(part, target.dtype) for part in parts]
 
@@ -117,7 +102,7 @@ class EllipticalSlice(NaturalKernel):
         leaves, structure = jax.tree.flatten(point.x)
         centred = [x - prior.loc for prior, x in zip(priors, leaves)]
         others = [prior.colour(normal) for prior, normal in zip(priors, normals)]
-        whites = [prior.whiten(x) for prior, x in zip(priors, centred)]
+        whites = [prior.whiten(x) for prior, x in zip(priors, leaves)]
         gain = sum(jnp.sum(normal**2 - white**2) for white, normal in zip(whites, normals)) / 2
         overlap = sum(jnp.sum(normal * white) for white, normal in zip(whites, normals))
 
@@ -162,45 +147,33 @@ def _shrink(
     """Try ever nearer distances until one is in the slice."""
 
     def attempt(state: PyTree) -> PyTree:
-        tries, waiting, point, (low, high, distance), faults = state
+        tries, waiting, _, (low, high, distance), faults = state
         there, rise = path(distance)
-        found = waiting & _in_slice(rise, depth)
         met = {"nan": jnp.isnan(there.lp), "infinite": there.lp == jnp.inf}
         faults = {name: faults[name] | jnp.any(waiting & hit) for name, hit in met.items()}
+        waiting &= ~_in_slice(rise, depth)
         low, high = jnp.where(distance < 0, distance, low), jnp.where(distance < 0, high, distance)
-        distance = low + (high - low) * Stream(seed, tries, low.dtype).uniform(low.shape)
-        point = select(found, there, point)
-        return tries + 1, waiting & ~found, point, (low, high, distance), faults
+        nearer = low + (high - low) * Stream(seed, tries, low.dtype).uniform(low.shape)
+        # A path that has its point stays there while the others go on.
+        return tries + 1, waiting, there, (low, high, jnp.where(waiting, nearer, distance)), faults
 
     def unfinished(state: PyTree) -> jax.Array:
         return (state[0] < _MOST_SHRINKS) & jnp.any(state[1])
 
     faults = dict.fromkeys(("nan", "infinite"), jnp.asarray(False))
     state = (jnp.int32(1), jnp.ones(low.shape, bool), start, (low, high, distance), faults)
-    _, _, point, _, faults = lax.while_loop(unfinished, attempt, state)
-    return point, faults
+    _, waiting, point, _, faults = lax.while_loop(unfinished, attempt, state)
+    return select(waiting, start, point), faults
 
 
 def _in_slice(rise: jax.Array, depth: jax.Array) -> jax.Array:
     return (rise > depth) & (rise < jnp.inf)
 
 
-def _gaussian(prior: Any, dtype: Any) -> Gaussian:
-    xp = namespace(prior)
-    if isinstance(prior, Normal):
-        return Gaussian(xp.asarray(prior.loc, dtype), xp.asarray(prior.scale, dtype))
-    if not isinstance(prior, MultivariateNormal):
+def _gaussian(prior: Any, dtype: Any) -> Normal:
+    prior = prior.factored() if isinstance(prior, MultivariateNormal) else prior
+    if not isinstance(prior, Normal):
         raise TypeError(
             "EllipticalSlice's prior must be an mc.dist.Normal or mc.dist.MultivariateNormal."
         )
-    if prior.covariance is None:
-        inverse = xp.linalg.cholesky(prior.precision).mT
-        root = xp.linalg.inv(inverse)
-    else:
-        root = xp.linalg.cholesky(prior.covariance)
-        inverse = xp.linalg.inv(root)
-    return Gaussian(*(xp.asarray(x, dtype) for x in (prior.loc, root, inverse)))
-
-
-def _times(matrix: jax.Array, vector: jax.Array) -> jax.Array:
-    return matmul(matrix, vector[..., None])[..., 0]
+    return jax.tree.map(lambda x: as_array(x, dtype), prior)
