@@ -5,6 +5,7 @@ import pytest
 
 import jaxmcmc as mc
 from jaxmcmc import constraints as c
+from jaxmcmc.drivers.job import bare_target
 
 KEY = jax.random.key(0)
 
@@ -51,6 +52,34 @@ def test_a_value_that_rounds_onto_the_boundary_has_no_mass(name):
     constraint, shape, _ = CASES[name]
     x = np.full(constraint.free_shape(shape), -200, np.float32)
     assert jax.jit(constraint.constrain)(x)[1] == -np.inf
+
+
+def test_many_leaves_go_through_in_batches_as_they_would_alone(x64):
+    """Kinds are interleaved, bounds differ from leaf to leaf, and one kind is too few to stack."""
+    kinds = [
+        lambda i: (c.interval(-i, [1, 2 + i]), (3, 2)),
+        lambda i: (c.interval(i, None), ()),
+        lambda i: (c.simplex, (3,)),
+        lambda i: (c.real, (i // 8,)),
+    ]
+    constraints, shapes = zip(*(kind(i) for i in range(9) for kind in kinds))
+    target = bare_target([np.zeros(shape) for shape in shapes], list(constraints), None)
+    rng = np.random.default_rng(0)
+    free = [rng.normal(size=shape) for shape in target.free_shapes]
+    x = np.concatenate([piece.ravel() for piece in free])
+
+    values, total = jax.device_get(jax.jit(target.constrain)(x))
+    alone = [constraint.constrain(piece) for constraint, piece in zip(constraints, free)]
+    for value, (expected, _) in zip(values, alone, strict=True):
+        np.testing.assert_allclose(value, expected, atol=1e-12)
+    np.testing.assert_allclose(total, sum(float(term or 0) for _, term in alone))
+    np.testing.assert_allclose(jax.jit(target.unconstrain)(values), x, atol=1e-9)
+
+    check = jax.jit(lambda value: (jnp.stack(target.inside(value)), target.contains(value)))
+    assert check(values)[1]
+    values[13] = np.float64(2.5)  # within the bounds of the leaves before it, but not its own
+    inside, everywhere = check(values)
+    assert np.flatnonzero(~inside).tolist() == [13] and not everywhere
 
 
 def test_each_constraint_gives_a_known_law(expect):
