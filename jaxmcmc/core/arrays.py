@@ -21,7 +21,8 @@ def namespace(tree: PyTree) -> Any:
 
 
 def as_array(value: Any, dtype: Any = None) -> Any:
-    return namespace(value).asarray(value, dtype)
+    """On the host, a view of its own, of which JAX has no old conversion (see `conversions`)."""
+    return jnp.asarray(value, dtype) if is_traced(value) else np.asarray(value, dtype).view()
 
 
 def is_float(dtype: Any) -> bool:

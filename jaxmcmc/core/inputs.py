@@ -103,7 +103,7 @@ def list_shape(node: Any) -> tuple[int, ...] | None:
 
 def _narrow(array: np.ndarray) -> np.ndarray:
     """In a dtype that JAX has at its current precision."""
-    narrow = array.astype(jax.dtypes.canonicalize_dtype(array.dtype.newbyteorder("=")), copy=False)
+    narrow = as_array(array, jax.dtypes.canonicalize_dtype(array.dtype.newbyteorder("=")))
     if array.dtype.kind in "iu" and narrow.dtype != array.dtype and np.any(narrow != array):
         raise ValueError(f"Some integers do not fit in {default_int()}. Use float64 precision.")
     return narrow

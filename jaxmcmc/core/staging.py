@@ -19,6 +19,7 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, jaxprs_in_params
 
 from jaxmcmc.core.arrays import PyTree, template_of
+from jaxmcmc.core.conversions import Traced, at_own_precision
 from jaxmcmc.core.hardware import exact_products
 from jaxmcmc.core.mistakes import explained
 from jaxmcmc.core.promotion import usual_promotion
@@ -115,19 +116,24 @@ def stage(
         with usual_promotion():
             return then(result)
 
-    def trace_it(axes: frozenset[Any] = frozenset()) -> tuple[ClosedJaxpr, PyTree]:
+    def trace_it(axes: frozenset[Any] = frozenset()) -> Traced:
         def fresh(arguments: tuple[PyTree, ...], traced: dict[int, Any]) -> PyTree:
             return call(retype(arguments, axes) if axes else arguments, traced)
 
         return jax.make_jaxpr(fresh, return_shape=True)(templates, arrays)
 
-    closed, output = trace_it()
-    # Each shard has its own function, so its gradient must not be summed over the shards.
-    axes = frozenset().union(*map(varying, closed.out_avals))
-    if axes or _outline(closed.jaxpr).helpers - _defined_in(getattr(function, "__code__", None)):
-        with _context(object()):
-            closed = trace_it(axes)[0]
-    if _ignores_key(closed, templates) and _numbers_in(closed) != _numbers_in(trace_it(axes)[0]):
+    def trace_all_of_it() -> Traced:
+        closed, output = trace_it()
+        # Each shard has its own function, so its gradient must not be summed over the shards.
+        axes = frozenset().union(*map(varying, closed.out_avals))
+        code = getattr(function, "__code__", None)
+        if axes or _outline(closed.jaxpr).helpers - _defined_in(code):
+            with _context(object()):
+                return trace_it(axes)
+        return closed, output
+
+    closed, output = at_own_precision(trace_all_of_it, name)
+    if _ignores_key(closed, templates) and _numbers_in(closed) != _numbers_in(trace_all_of_it()[0]):
         raise ValueError(
             f"{name} ignores its key, and draws from another source such as NumPy. It is traced "
             "once, so that draw would never change. Use jax.random with the key."
