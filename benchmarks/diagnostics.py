@@ -5,7 +5,7 @@ python benchmarks/diagnostics.py 4 1000000 1 --repeats 1 --only convergence
 """
 
 import argparse
-import time
+import functools
 import tracemalloc
 from collections.abc import Callable
 from typing import Any
@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 from arviz_stats.base import array_stats as arviz
 from scipy.signal import lfilter
+from timing import best_seconds
 
 from jaxmcmc import diagnostics
 
@@ -53,15 +54,6 @@ def make_draws(shape: list[int], repeated: float) -> np.ndarray:
     return np.take_along_axis(x, np.maximum.accumulate(moves, axis=1)[..., None], axis=1).copy()
 
 
-def best_time(job: Job, x: np.ndarray, repeats: int) -> tuple[float, np.ndarray]:
-    times = []
-    for _ in range(repeats):
-        start = time.perf_counter()
-        result = job(x)
-        times.append(time.perf_counter() - start)
-    return min(times), np.asarray(result)
-
-
 def peak_bytes(job: Job, x: np.ndarray) -> int:
     tracemalloc.start()
     job(x)
@@ -86,8 +78,9 @@ def main() -> None:
     for name, (ours, theirs) in jobs(len(x)).items():
         if args.only and name not in args.only:
             continue
-        our_time, result = best_time(ours, x, args.repeats)
-        their_time, expected = best_time(theirs, x, args.repeats)
+        calls = [functools.partial(job, x) for job in (ours, theirs)]
+        our_time, their_time = best_seconds(*calls, repeats=args.repeats)
+        result, expected = (np.asarray(call()) for call in calls)
         difference = abs(result - expected).max() / abs(expected).max()
         print(
             f"{name:16}{our_time * 1e3:11.1f}{their_time * 1e3:10.1f}{their_time / our_time:7.1f}"

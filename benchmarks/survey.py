@@ -52,7 +52,7 @@ def duration(seconds):
 
 def survey(chosen):
     """Print each row, and yield its name, its peer and its two ratios."""
-    print(f"{'':36}{'unit':>9}{'later':>10}{'peer':>10}{'ratio':>7}{'growth':>7}", end="")
+    print(f"{'':40}{'unit':>9}{'later':>10}{'peer':>10}{'ratio':>7}{'growth':>7}", end="")
     print(f"{'first':>10}{'peer':>10}{'ratio':>7}  peer")
     before = {}
     for case, ways in chosen:
@@ -67,7 +67,7 @@ def survey(chosen):
                 f"{duration(a):>10}{duration(b):>10}{a / b:7.2f}" for a, b in zip(ours, peer)
             )
             name = case.name(way)
-            print(f"{name:36}{case.unit:>9}{later}{growth:>7}{first}  {case.peer}", flush=True)
+            print(f"{name:40}{case.unit:>9}{later}{growth:>7}{first}  {case.peer}", flush=True)
             yield name, case.peer, Timing(ours.later / peer.later, ours.first / peer.first)
 
 
@@ -99,7 +99,7 @@ def main():
         slower = sorted(((r[place], name, peer) for name, peer, r in rows if r[place] > 1))[::-1]
         print(f"\nIn {calls} calls, {len(slower)} of {len(rows)} rows are slower than their peer.")
         for ratio, name, peer in slower[:WORST]:
-            print(f"{ratio:9.2f}  {name:36}{peer}")
+            print(f"{ratio:9.2f}  {name:40}{peer}")
     print(f"\nThe survey took {time.perf_counter() - began:.0f} s.")
 
 
