@@ -128,6 +128,18 @@ def test_a_chosen_precision_is_kept():
     assert "[HIGH, HIGH]" in text
 
 
+def test_steps_that_fill_up_a_stretch_leave_nothing_behind(monkeypatch):
+    def walk():
+        sizes = {"chains": 3, "draws": 45, "thin": 3, "warmup": 21, "diagnose": False}
+        result = mc.sample(KEY, **VECTOR, kernel=mc.RandomWalk(1.0), **sizes)
+        return result.draws, result.acceptance_rate, result.state.position
+
+    stretched = walk()
+    monkeypatch.undo()
+    with PRETENDING(False):
+        jax.tree.map(np.testing.assert_allclose, stretched, walk())
+
+
 @pytest.mark.filterwarnings("error::jaxmcmc.SamplingWarning")
 @pytest.mark.parametrize("name", ["NUTS", "RandomWalk"])
 def test_draws_are_right(name, expect):

@@ -12,7 +12,6 @@ from jaxmcmc.core.lanes import in_batches
 from jaxmcmc.core.staging import traces_in
 from jaxmcmc.drivers.devices import Spread
 from jaxmcmc.drivers.job import Job
-from jaxmcmc.kernels.gibbs import innermost
 
 _MOST_GROUPS = 64
 _WIDEST = 256
@@ -24,8 +23,7 @@ def lanes(job: Job, chains: int) -> int:
     largest = max(job.target.size, *(t.largest for t in traces_in((job.kernel, job.target))), 1)
     if not on_cpu():
         return min(chains, max(1, 2**27 // largest))
-    kernels = [kernel for kernel, _ in innermost(job.kernel, job.target)]
-    if any(kernel.ragged and not kernel.in_step for kernel in kernels):
+    if any(kernel.ragged and not kernel.in_step for kernel in job.kernels):
         return 1
     if largest <= 128:
         # Alone, short arrays leave the vector units idle. But a batch has a fixed cost.

@@ -9,7 +9,6 @@ import numpy as np
 
 from jaxmcmc.constraints import Constraint, Integer, real
 from jaxmcmc.core.arrays import PyTree, default_float, default_int, is_float, is_traced, namespace
-from jaxmcmc.core.hardware import on_cpu
 from jaxmcmc.core.inputs import stage_density
 from jaxmcmc.core.kernel import Kernel, Tuner, require_kernel
 from jaxmcmc.core.staging import Staged, stage, traces_in
@@ -37,21 +36,17 @@ class Job(Struct):
         return self.kernel.tuner(self.target)
 
     @property
+    def kernels(self) -> list[Kernel]:
+        """The kernel itself, or each block of a sweep."""
+        return [kernel for kernel, _ in innermost(self.kernel, self.target)]
+
+    @property
     def uses_density(self) -> bool:
-        return not all(isinstance(k, Exact) for k, _ in innermost(self.kernel, self.target))
+        return not all(isinstance(kernel, Exact) for kernel in self.kernels)
 
     @property
     def ragged(self) -> bool:
-        kernels = (kernel for kernel, _ in innermost(self.kernel, self.target))
-        return on_cpu() and any(kernel.ragged for kernel in kernels)
-
-    def in_step(self, tuning: PyTree, width: int) -> jax.Array | None:
-        """Whether tuning has left a ragged kernel's chains equal work, so that a batch is faster.
-
-        None if a group of `width` chains has too little to gain.
-        """
-        gains = self.ragged and isinstance(self.kernel, Auto) and width >= 64
-        return tuning.retries == 0 if gains else None
+        return any(kernel.ragged for kernel in self.kernels)
 
     @property
     def blocks(self) -> tuple[Block, ...]:

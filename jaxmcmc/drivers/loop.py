@@ -5,6 +5,7 @@ small inner loop into a single kernel. Blocks lie at fixed step numbers, so cutt
 calls changes no bit of it.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -13,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxmcmc.core.arrays import PyTree, size_of, template_of, zeros_of
+from jaxmcmc.core.arrays import PyTree, select, size_of, take, template_of, zeros_of
 from jaxmcmc.core.hardware import on_cpu
 from jaxmcmc.core.kernel import Info
 from jaxmcmc.core.noise import Seed, Stream
@@ -22,6 +23,7 @@ from jaxmcmc.drivers.batching import lanes, over_chains
 from jaxmcmc.drivers.job import Job
 
 _COMMON = (np.uint32(0x243F6A88), np.uint32(0x85A308D3))  # any fixed seed serves
+_STRETCH = 16
 
 Tally = dict[str, dict[str, jax.Array]]
 """Counts of acceptances and faults, by Gibbs block ("" without blocks) and then by name."""
@@ -92,6 +94,7 @@ def advance(
     seed, own = template_of((seeds, carry), skip_axes=1)
     _, info, row = jax.eval_shape(walk.step, jax.eval_shape(noise_at, start, seed), own)
     store, nothing = jax.jit(jax.vmap(walk.store)), jax.eval_shape(_tally, info)
+    stretch = 1 if on_cpu() or walk.job.ragged else min(block, _STRETCH)
 
     def run_block(index: jax.Array, state: PyTree) -> PyTree:
         first = index * block
@@ -101,19 +104,18 @@ def advance(
         def run_chain(seed: Seed, carry: PyTree) -> PyTree:
             noise = jax.vmap(noise_at, (0, None))(first + jnp.arange(block, dtype=jnp.int32), seed)
 
-            def run_step(t: jax.Array, state: PyTree) -> PyTree:
+            def run_step(t: jax.Array, state: PyTree, keep: Callable[..., PyTree]) -> PyTree:
                 carry, tally, recent = state
-                carry, info, row = walk.step(
-                    jax.tree.map(lambda x: _get(x, t - first), noise), carry
-                )
+                moved, info, row = walk.step(_get(noise, t - first), carry)
                 if rows:
                     # Every step overwrites its draw's row, which is cheaper than asking whether to.
                     slot = lax.div(t, jnp.int32(thin)) - base - offset
-                    recent = jax.tree.map(lambda a, x: _put(a, x[None], slot, 0), recent, row)
-                return carry, jax.tree.map(jnp.add, tally, _tally(info)), recent
+                    recent = _put(recent, take(keep(row, _get(recent, slot)), None), slot, 0)
+                counted = jax.tree.map(jnp.add, tally, _tally(info))
+                return *keep((moved, counted), (carry, tally)), recent
 
             fresh = carry, zeros_of(nothing), zeros_of(row, rows)
-            carry, tally, recent = lax.fori_loop(low, high, run_step, fresh)
+            carry, tally, recent = _steps(low, high, run_step, fresh, stretch)
             return carry, tally, store(recent)
 
         def merge(whole: jax.Array, new: jax.Array) -> jax.Array:
@@ -136,14 +138,38 @@ def advance(
     return lax.fori_loop(start // block, -(-stop // block), run_block, state)
 
 
-def _get(array: jax.Array, index: jax.Array) -> jax.Array:
-    if jnp.issubdtype(array.dtype, jax.dtypes.prng_key):
-        array = jax.random.clone(array)  # the key-reuse checker cannot tell that the index moves on
-    return lax.dynamic_index_in_dim(array, index, keepdims=False, allow_negative_indices=False)
+def _steps(low: Any, high: Any, step: Callable[..., PyTree], state: PyTree, stretch: int) -> PyTree:
+    """A loop of `step(t, state, keep)`, in which `keep(new, old)` picks what a step leaves behind.
+
+    The host waits for a GPU at each turn of a loop of unknown length, but not of a fixed stretch.
+    The steps that fill up the last stretch leave nothing behind.
+    """
+    if stretch == 1:
+        return lax.fori_loop(low, high, lambda t, state: step(t, state, lambda new, _: new), state)
+
+    def run_stretch(index: jax.Array, state: PyTree) -> PyTree:
+        def masked(state: PyTree, t: jax.Array) -> tuple[PyTree, None]:
+            return step(jnp.minimum(t, high - 1), state, functools.partial(select, t < high)), None
+
+        return lax.scan(masked, state, low + index * stretch + lax.iota(np.int32, stretch))[0]
+
+    return lax.fori_loop(0 * low, -((low - high) // stretch), run_stretch, state)
 
 
-def _put(array: jax.Array, update: jax.Array, index: jax.Array, axis: int) -> jax.Array:
-    return lax.dynamic_update_slice_in_dim(array, update, index, axis, allow_negative_indices=False)
+def _get(tree: PyTree, index: jax.Array) -> PyTree:
+    def get(x: jax.Array) -> jax.Array:
+        if jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
+            x = jax.random.clone(x)  # the key-reuse checker cannot tell that the index moves on
+        return lax.dynamic_index_in_dim(x, index, keepdims=False, allow_negative_indices=False)
+
+    return jax.tree.map(get, tree)
+
+
+def _put(tree: PyTree, update: PyTree, index: jax.Array, axis: int) -> PyTree:
+    def put(x: jax.Array, new: jax.Array) -> jax.Array:
+        return lax.dynamic_update_slice_in_dim(x, new, index, axis, allow_negative_indices=False)
+
+    return jax.tree.map(put, tree, update)
 
 
 def _tally(info: Info) -> Tally:

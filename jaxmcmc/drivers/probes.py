@@ -17,17 +17,12 @@ def _leap(dtype: np.dtype) -> float:
     return float(np.finfo(dtype).max) ** 0.2
 
 
-def probe_points(positions: PyTree) -> list[PyTree]:
-    """The positions, their floating-point neighbours, and their huge elements made huger."""
-    xp = namespace(positions)
-
-    def farther(x: Any) -> Any:
-        if not is_float(x.dtype):
-            return x
-        limit = np.finfo(x.dtype).max / (2 * _leap(x.dtype))
-        return xp.where(abs(x) > FAR, xp.clip(x, -limit, limit) * _leap(x.dtype), x)
-
-    return [positions, nudged(positions, 1), nudged(positions, 3), jax.tree.map(farther, positions)]
+def _farther(x: Any) -> Any:
+    """Huge elements made huger."""
+    if not is_float(x.dtype):
+        return x
+    xp, limit = namespace(x), np.finfo(x.dtype).max / (2 * _leap(x.dtype))
+    return xp.where(abs(x) > FAR, xp.clip(x, -limit, limit) * _leap(x.dtype), x)
 
 
 def probe(positions: PyTree, evaluate: Callable[[list[PyTree]], Any]) -> tuple[Any, Any]:
@@ -35,15 +30,16 @@ def probe(positions: PyTree, evaluate: Callable[[list[PyTree]], Any]) -> tuple[A
 
     `evaluate` gives the log densities, shaped (probe, chain), of a list of stacked positions.
     """
-    lps = evaluate(probe_points(positions))
-    xp = namespace(lps)
+    xp, leaves = namespace(positions), jax.tree.leaves(positions)
+    escaped = xp.zeros(len(leaves[0]), bool)
+    for x in filter(lambda x: is_float(x.dtype), leaves):
+        escaped |= xp.any(abs(x.reshape(len(x), -1)) > FAR, axis=1)
+    far = [jax.tree.map(_farther, positions)] if xp is not np or escaped.any() else []
+    lps = evaluate([positions, nudged(positions, 1), nudged(positions, 3), *far])
     with np.errstate(invalid="ignore", over="ignore"):
-        change = abs(lps[1:-1] - lps[:1])
+        change = abs(lps[1:3] - lps[:1])
         rounding = xp.max(xp.where(xp.isfinite(change), change, 0), axis=0)
         rounding += np.finfo(lps.dtype).eps * abs(lps[0])
         # A proper density falls faster than 1/x far out.
         flat = lps[-1] - lps[0] > -math.log(_leap(lps.dtype)) - 1e-3
-    escaped = xp.zeros(lps.shape[1], bool)
-    for x in filter(lambda x: is_float(x.dtype), jax.tree.leaves(positions)):
-        escaped |= xp.any(abs(x.reshape(len(x), -1)) > FAR, axis=1)
     return rounding, escaped & flat
