@@ -135,7 +135,8 @@ def main():
     device = jax.local_devices()[0]
     jax.config.update("jax_default_device", device)
     jax.config.update("jax_enable_x64", options.dtype == "float64")
-    jax.config.update("jax_default_matmul_precision", "highest")  # the same density for all
+    if device.platform != "cpu":
+        jax.config.update("jax_default_matmul_precision", "highest")  # the same density for all
     warnings.simplefilter("ignore", mc.SamplingWarning)
     print(f"{device.device_kind}, {cores()} cores, JAX {jax.__version__}, {options.dtype}")
 

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import jax
 import numpy as np
 
-from jaxmcmc.drivers.crew import cores
+from jaxmcmc.core.hardware import cores
 
 
 def timed(call):

@@ -223,7 +223,7 @@ def test_booleans_under_jit():
 
 @pytest.mark.parametrize(("shape", "multiple"), [((4, 1000, 1000), 0.5), ((1000, 4000), 1.7)])
 def test_memory_is_bounded(shape, multiple, monkeypatch):
-    monkeypatch.setattr(arrays, "_cores", lambda: 1)
+    monkeypatch.setattr(arrays, "cores", lambda: 1)
     x = np.random.default_rng(0).random(shape)
     tracemalloc.start()
     diagnostics.convergence(x)

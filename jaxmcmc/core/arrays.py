@@ -77,5 +77,8 @@ def branch(condition: Any, chosen: PyTree, otherwise: PyTree) -> PyTree:
 
 
 def matmul(a: Any, b: Any) -> jax.Array:
-    """A product at full precision: by default, GPUs round float32 inputs to 10 bits."""
-    return jnp.matmul(a, b, precision="highest")
+    """A product at full precision: by default, GPUs round float32 inputs to 10 bits.
+
+    A CPU does not, and asking it for precision only picks slower code.
+    """
+    return jnp.matmul(a, b, precision=None if on_cpu() else "highest")

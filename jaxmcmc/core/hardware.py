@@ -1,9 +1,14 @@
-"""Which kind of device a program is being traced for."""
+"""The machine, and which kind of device a program is being traced for."""
 
 import contextlib
+import os
 from collections.abc import Iterator
 
 import jax
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def on_cpu() -> bool:

@@ -1,7 +1,6 @@
 """Check inputs, choose NumPy or JAX for them, and cut the work into bounded pieces."""
 
 import math
-import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeAlias, TypeVar
@@ -10,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmcmc.core.arrays import namespace
+from jaxmcmc.core.hardware import cores
 from jaxmcmc.core.inputs import total_memory
 
 Array: TypeAlias = Any  # NumPy's on the host, JAX's under a trace
@@ -103,15 +103,9 @@ def map_threads(fn: Callable[[Array], T], items: Sequence[Array], values: int) -
         with np.errstate(all="ignore"):
             return fn(item)
 
-    workers = min(len(items), _cores(), VALUES_IN_FLIGHT // max(values, 1))
+    workers = min(len(items), cores(), VALUES_IN_FLIGHT // max(values, 1))
     if workers < 2 or namespace(items[0]) is jnp:
         yield from map(quietly, items)
     else:
         with ThreadPoolExecutor(workers) as pool:
             yield from pool.map(quietly, items)
-
-
-def _cores() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1

@@ -1,6 +1,5 @@
 """Threads that share out groups of chains, and their progress bar."""
 
-import os
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
@@ -8,9 +7,7 @@ from typing import Any, Self
 
 import jax
 
-
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+from jaxmcmc.core.hardware import cores
 
 
 class Crew:

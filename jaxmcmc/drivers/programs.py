@@ -21,6 +21,7 @@ from jaxmcmc.drivers.batching import Groups, over_chains
 from jaxmcmc.drivers.devices import Spread, place
 from jaxmcmc.drivers.job import Job
 from jaxmcmc.drivers.loop import advance, block_length, rows_per_block
+from jaxmcmc.drivers.packing import pack, unpack
 from jaxmcmc.drivers.phases import Warmup
 from jaxmcmc.kernels.audit import audit, has_conditionals
 
@@ -32,7 +33,9 @@ class Program:
     """One function of a job's leaves and further arguments, compiling in the background."""
 
     def __init__(self, options: dict[str, Any], lowered: Any, shardings: PyTree = None) -> None:
-        self.output, self._shardings = template_of(lowered.out_info), shardings
+        packed, self._shardings = template_of(lowered.out_info), shardings
+        self.output = jax.eval_shape(lambda output: unpack(output, jnp), packed)
+        self._packs = jax.tree.structure(packed) != jax.tree.structure(self.output)
         compiler = ThreadPoolExecutor(1)
         self._compiled = compiler.submit(lowered.compile, options)
         compiler.shutdown(wait=False)
@@ -40,7 +43,8 @@ class Program:
     def __call__(self, *arguments: PyTree) -> PyTree:
         if self._shardings:
             arguments = jax.tree.map(place, arguments, self._shardings)
-        return self._compiled.result()(*arguments)
+        output = self._compiled.result()(*arguments)
+        return unpack(output) if self._packs else output
 
 
 class Programs:
@@ -97,8 +101,15 @@ class Programs:
                 rows = rows_per_block(block, thin)
                 budget = _CHUNK_BYTES[on_cpu()]
                 sizes["capacity"] = max(1, budget // (row * rows)) * rows
-                points, tally, rows = advance(walk, seeds, points, *span, thin=thin, **sizes)
-                return points, over_chains(job, job.position)(points.x), tally, rows
+                packed = (lambda tree: tree) if self.spread else pack
+                packing = walk._replace(store=lambda row: tuple(map(packed, walk.store(row))))
+                points, tally, rows = advance(packing, seeds, points, *span, thin=thin, **sizes)
+
+                def position(x: PyTree) -> PyTree:
+                    # Behind the barrier, XLA sees that packing undoes the split into leaves.
+                    return packed(job.position(jax.lax.optimization_barrier(x)))
+
+                return points, over_chains(job, position)(points.x), tally, rows
 
             return Chunked(
                 self._build(chunk, self._tuning, self._seeds, self._points, _SPAN), **sizes

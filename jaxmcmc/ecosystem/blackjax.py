@@ -1,7 +1,6 @@
 """A BlackJAX algorithm as one of our kernels."""
 
 import inspect
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -13,7 +12,7 @@ from jaxmcmc.core.arrays import PyTree, is_float, select
 from jaxmcmc.core.kernel import Info, Kernel
 from jaxmcmc.core.staging import stage
 from jaxmcmc.core.struct import static
-from jaxmcmc.core.target import Point, Target
+from jaxmcmc.core.target import Point, Target, join_leaves, split_leaves
 from jaxmcmc.dist.law import key_template
 
 _STATS = {
@@ -124,10 +123,8 @@ def _is_numeric(setting: Any) -> bool:
 
 
 def _ravel(free: PyTree) -> jax.Array:
-    return jnp.concatenate([jnp.ravel(leaf) for leaf in jax.tree.leaves(free)])
+    return join_leaves(jax.tree.leaves(free))
 
 
 def _unravel(target: Target, x: jax.Array) -> PyTree:
-    shapes = target.free_shapes
-    pieces = jax.lax.split(x, list(map(math.prod, shapes)))
-    return target.moving.structure.unflatten(map(jnp.reshape, pieces, shapes))
+    return target.moving.structure.unflatten(split_leaves(x, target.free_shapes))
