@@ -17,6 +17,7 @@ from jaxmcmc.adaptation.history import History
 from jaxmcmc.adaptation.mix import Controls, choose_durations, choose_mix, steer
 from jaxmcmc.adaptation.stragglers import standing
 from jaxmcmc.core.arrays import PyTree, branch
+from jaxmcmc.core.hardware import on_cpu
 from jaxmcmc.core.kernel import Info, Plan, Tuner, Window
 from jaxmcmc.core.noise import Stream
 from jaxmcmc.core.struct import Struct, static
@@ -191,8 +192,9 @@ class GradientTuner(Tuner):
         return shared.plan.flexible & (shared.closing > 1)
 
     def finish(self, target: Target, shared: Shared) -> Tuning:
-        # One chain's retry holds up a whole batch, so many chains do without if they can.
-        in_step = (shared.controls.retried < 0.005) & (shared.plan.chains >= MANY_CHAINS)
+        # Many chains do without retries if they can. On an accelerator, one holds up all the rest.
+        rare = shared.controls.retried < (0.0005 if on_cpu() else 0.005)
+        in_step = rare & (shared.plan.chains >= MANY_CHAINS)
         retries = jnp.where(in_step, 0, shared.tuning.retries)
         return shared.tuning.replace(retries=retries, learnt=jnp.asarray(True))
 

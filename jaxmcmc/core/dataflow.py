@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from jax.extend.core import Literal
+from jax.extend.core import Literal, subjaxprs
 
 CALLS = {"jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "checkpoint", "remat2"}
 """Primitives that only run the trace that `callee` gives."""
@@ -17,6 +17,13 @@ def callee(equation: Any) -> Any:
 
 def opened(closed: Any) -> Any:
     return getattr(closed, "jaxpr", closed)
+
+
+def has_loop(closed: Any) -> bool:
+    """Whether a trace holds a loop of unknown length, at any depth."""
+    jaxpr = opened(closed)
+    own = any(equation.primitive.name == "while" for equation in jaxpr.eqns)
+    return own or any(map(has_loop, subjaxprs(jaxpr)))
 
 
 def has_extra_axis(values: Sequence[Any], variables: Sequence[Any]) -> list[bool]:

@@ -50,8 +50,8 @@ def in_batches(
 def in_lanes(function: Callable[..., PyTree], ragged: bool = False) -> Callable[..., PyTree]:
     """Like `jax.vmap(function)`.
 
-    If `ragged`, a CPU takes the last few lanes of a long loop one by one, so that they do not hold
-    up the rest. The loop's body then compiles twice.
+    If `ragged`, a CPU takes the last few lanes of a loop of loops one by one, so that they do not
+    hold up the rest. That loop then compiles twice.
     """
 
     def mapped(*stacked: PyTree) -> PyTree:
@@ -138,8 +138,10 @@ class _Lanes(NamedTuple):
         if not jnp.ndim(active := going(carry)):
             return lax.while_loop(going, lambda old: self.evaluate(body, fixed + old, made), carry)
 
+        stragglers = self.stragglers if dataflow.has_loop(body) else 0
+
         def crowded(state: tuple[jax.Array, list[Any]]) -> jax.Array:
-            return jnp.sum(state[0], dtype=jnp.int32) > self.stragglers
+            return jnp.sum(state[0], dtype=jnp.int32) > stragglers
 
         def turn(state: tuple[jax.Array, list[Any]]) -> tuple[jax.Array, list[Any]]:
             active, old = state
@@ -148,7 +150,7 @@ class _Lanes(NamedTuple):
             return going(carry), carry
 
         active, carry = lax.while_loop(crowded, turn, (active, carry))
-        return self._finish(equation, tested + fixed, carry, active) if self.stragglers else carry
+        return self._finish(equation, tested + fixed, carry, active) if stragglers else carry
 
     def _finish(
         self, loop: Any, fixed: list[Any], carry: list[Any], active: jax.Array
