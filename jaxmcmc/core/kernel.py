@@ -76,6 +76,11 @@ class Kernel(Struct):
     in_step: ClassVar[bool] = False
     """Whether, though ragged, most chains do the same work, so that many make a good batch."""
 
+    @property
+    def runs_user_code(self) -> bool:
+        """Whether it runs code that is not staged, and so may read a global that has changed."""
+        return not type(self).__module__.startswith("jaxmcmc.")
+
     def move(
         self, target: Target, noise: PyTree, point: Point, tuning: PyTree
     ) -> tuple[Point, Info]:

@@ -10,6 +10,7 @@ import math
 import os
 import weakref
 from collections.abc import Callable, Hashable, Iterable
+from pathlib import Path
 from types import CodeType
 from typing import Any, NamedTuple
 
@@ -28,9 +29,12 @@ from jaxmcmc.core.struct import Struct, static
 
 # JAX remembers the traces of jitted helpers and loop bodies, but only within one such context.
 _context = jax.make_user_context()
-_LIBRARIES = (
-    os.path.join(os.path.dirname(jax.__file__), "_src", ""),
-    os.path.join(os.path.dirname(os.path.dirname(__file__)), ""),
+_LIBRARIES = tuple(
+    os.path.join(folder, "")
+    for folder in (
+        Path(__file__).parents[1],
+        *(Path(jax.__file__).parents[1] / name for name in ("jax/_src", "blackjax", "numpyro")),
+    )
 )
 
 Source = tuple[str | None, int | None]

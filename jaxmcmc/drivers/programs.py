@@ -221,20 +221,15 @@ def _begin_all(job: Job, positions: PyTree) -> PyTree:
     return *phases.begin_chains(job, positions), job.kernel.init(job.target)
 
 
-def _has_custom_kernel(tree: PyTree) -> bool:
+def _runs_user_code(tree: PyTree) -> bool:
     nodes = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, Kernel))
-    return any(
-        not type(node).__module__.startswith("jaxmcmc.")
-        or hasattr(node, "calls_user_code")
-        or _has_custom_kernel(vars(node))
-        for node in nodes
-        if isinstance(node, Kernel)
-    )
+    kernels = [node for node in nodes if isinstance(node, Kernel)]
+    return any(kernel.runs_user_code or _runs_user_code(vars(kernel)) for kernel in kernels)
 
 
 def custom_behaviour(job: Job) -> Hashable:
     """What the user's own kernels compute today: like a density, they may read a global."""
-    if not _has_custom_kernel(job.kernel):
+    if not _runs_user_code(job.kernel):
         return None
 
     def rehearse(word: jax.Array, position: PyTree, job: Job) -> PyTree:

@@ -39,7 +39,6 @@ class BlackJAX(Kernel):
     gradient: bool = static()
 
     ragged = True
-    calls_user_code = True
 
     def __init__(self, algorithm: Any, /, **settings: Any) -> None:
         if not callable(algorithm) or isinstance(algorithm, tuple):
@@ -56,6 +55,11 @@ class BlackJAX(Kernel):
     @property
     def uses_gradient(self) -> bool:  # type: ignore[override]
         return self.gradient
+
+    @property
+    def runs_user_code(self) -> bool:
+        functions = filter(callable, (self.algorithm, *dict(self.options).values()))
+        return any(getattr(f, "__module__", "").split(".")[0] != "blackjax" for f in functions)
 
     def prepare(self, target: Target, data: PyTree) -> Kernel:
         # The density is not staged yet, and any will show what the algorithm keeps and reports.

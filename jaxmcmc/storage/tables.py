@@ -60,7 +60,7 @@ class Table(NamedTuple):
             packed = np.zeros((min(self.buffer_rows, rows - first), self.row_bytes), np.uint8)
             span = (slice(None),) * self.axis + (slice(first, first + len(packed)),)
             for place, leaf in zip(places, leaves, strict=True):
-                self._column(packed, place)[...] = np.asarray(leaf)[span]
+                _copy(np.asarray(leaf)[span], self._column(packed, place))
             yield packed
 
     def extended(self, packed: np.ndarray) -> "Table":
@@ -73,7 +73,9 @@ class Table(NamedTuple):
         flat = np.frombuffer(source, np.uint8)[self.offset : self.end]
         packed = flat.reshape(self.rows, self.row_bytes)
         columns = build(self.tree, lambda place: self._column(packed, place))
-        return columns if size > _MAPPED_BYTES else jax.tree.map(np.ndarray.copy, columns)
+        if size > _MAPPED_BYTES:
+            return columns
+        return jax.tree.map(lambda x: _copy(x, np.empty(x.shape, x.dtype)), columns)
 
     def _column(self, packed: np.ndarray, place: dict[str, Any]) -> np.ndarray:
         dtype, shape, start = np.dtype(place["dtype"]), place["shape"], place["offset"]
@@ -81,6 +83,14 @@ class Table(NamedTuple):
             raise TypeError(f"Only numbers are stored, not {dtype}.")
         own = packed[:, start : start + math.prod(shape) * dtype.itemsize]
         return np.moveaxis(own.view(dtype).reshape(len(packed), *shape), 0, self.axis)
+
+
+def _copy(source: np.ndarray, into: np.ndarray) -> np.ndarray:
+    """A few chains at a time: swapping the axes of a whole large array falls out of the cache."""
+    step = max(16, 2**15 * len(source) // max(1, source.size)) if source.ndim > 1 else 2**62
+    for first in range(0, len(source), step):
+        into[first : first + step] = source[first : first + step]
+    return into
 
 
 def _places(node: Node) -> Iterator[dict[str, Any]]:
