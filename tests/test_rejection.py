@@ -205,7 +205,7 @@ def test_under_vmap_failures_are_flags_and_nan_draws():
         ("Run 3", "acceptance"),
         ("Run 4", "setting"),
     ]
-    with pytest.raises(ValueError, match="Pick one run"):
+    with pytest.raises(ValueError, match="Pick one first"):
         results.summary()
 
 

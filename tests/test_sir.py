@@ -129,6 +129,7 @@ def test_vmap_over_a_value_that_the_density_closes_over():
 def test_rounds_agree_with_one_pass(monkeypatch):
     whole = mixture(proposals=100_003)
     monkeypatch.setattr(implementation, "_ROUND", 6000)
+    monkeypatch.setattr(implementation, "_ROUND_SHARE", 1)
     result = mixture(proposals=100_003)
     assert len(result.log_weights) <= 6000
     assert result.log_evidence == pytest.approx(whole.log_evidence, abs=1e-12)
@@ -144,6 +145,7 @@ def test_rounds_with_no_weight_pass_on_nothing(monkeypatch):
         return jnp.where(x < 0.0005, 0.0, -jnp.inf)
 
     monkeypatch.setattr(implementation, "_ROUND", 200)
+    monkeypatch.setattr(implementation, "_ROUND_SHARE", 1)
     with pytest.warns(mc.SamplingWarning):
         result = mc.sir(KEY, logdensity, UNIT, proposals=20_000, draws=200)
     assert np.all(result.log_weights == -np.inf) and result.draws.max() < 0.0005

@@ -9,8 +9,7 @@ import pytest
 from jax.scipy.stats import norm
 
 import jaxmcmc as mc
-from jaxmcmc.core.noise import Stream
-from jaxmcmc.modes.atlas import Atlas
+from jaxmcmc.modes.atlas import Atlas, Mode
 from jaxmcmc.modes.bridge import Bridge, optimal_bridge
 from jaxmcmc.problems import Flags, find_problems
 from jaxmcmc.tempering.replicas import swap
@@ -142,10 +141,8 @@ class Jumps(mc.Kernel):
         blank = jax.tree.map(lambda x: x[0], atlas.modes)
         for centre, scale, log_mass in (0.0, 0.4, 0.0), (2.0, 1.5, -2.0):
             metric = blank.metric.replace(scale=scale * blank.metric.scale)
-            mode = blank.replace(centre=blank.centre + centre, metric=metric)
-            atlas = atlas.including(mode.replace(log_mass=jnp.asarray(log_mass)))
-        stream = Stream(noise, 0, target.dtype)
-        value = atlas.jump(target, stream, self.value(target, point.x), 3)[0]
+            atlas = atlas.including(Mode.of(blank.centre + centre, metric, log_mass))
+        value = atlas.jump(target, noise, self.value(target, point.x), 3).value
         return self.locate(target, value), mc.Info(jnp.asarray(True), {}, {})
 
 

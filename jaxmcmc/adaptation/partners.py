@@ -18,7 +18,7 @@ class Partners(Struct):
     """What warm-up learns for `Ensemble`."""
 
     places: jax.Array
-    """On the unconstrained scale, newest first."""
+    """On the unconstrained scale, newest first. Before any warm-up they are all at the origin."""
     gamma: jax.Array
     """The usual multiple of a difference between two partners."""
     walk: Any
@@ -26,8 +26,7 @@ class Partners(Struct):
 
     @classmethod
     def initial(cls, target: Target) -> "Partners":
-        shape, zero = (min(max(512, 32 * target.size), 2048), target.size), jnp.uint32(0)
-        places = Stream((zero, zero), 0, target.dtype).normal(shape)
+        places = jnp.zeros((min(max(512, 32 * target.size), 2048), target.size), target.dtype)
         gamma = jnp.asarray(2.38 / math.sqrt(2 * target.size), target.dtype)
         return cls(places, gamma, initial_tuning(target))
 

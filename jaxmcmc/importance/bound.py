@@ -8,7 +8,8 @@ import numpy as np
 
 from jaxmcmc.core.arrays import PyTree, is_float, size_of, take
 from jaxmcmc.core.noise import CHECKING
-from jaxmcmc.importance.weigher import BUFFER, Weigher, in_batches
+from jaxmcmc.importance.batches import BUFFER
+from jaxmcmc.importance.weigher import Weigher
 from jaxmcmc.importance.weights import usable
 from jaxmcmc.names import named_leaves
 
@@ -24,7 +25,7 @@ def find_bound(weigher: Weigher, hint: PyTree = None) -> float:
     """
     weigher = weigher.reseeded(CHECKING)
     pilots = min(_PILOT, max(_TRIES, BUFFER // size_of(weigher.template)))
-    pilot = in_batches(Weigher.draw, weigher, np.arange(pilots, dtype=np.int32))
+    pilot = weigher.over(Weigher.draw, np.arange(pilots, dtype=np.int32))
     pool = pilot if hint is None else _join(hint, pilot)
     scores, log_weights, lq = _score(weigher, pool)
     if (start := scores.max()) == -np.inf:
@@ -59,7 +60,7 @@ def find_bound(weigher: Weigher, hint: PyTree = None) -> float:
 
 def _score(weigher: Weigher, values: PyTree) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The log weights less their possible rounding, which grows far out; as they are; and lq."""
-    log_weights, lq = in_batches(Weigher.weigh, weigher, values)
+    log_weights, lq = weigher.over(Weigher.weigh, values)
     log_weights = np.where(np.isfinite(lq), usable(log_weights), -np.inf).astype(float)
     return usable(log_weights - 2e-6 * abs(lq)), log_weights, lq
 

@@ -12,9 +12,10 @@ from jaxmcmc.core.arrays import PyTree, as_array, bytes_of, is_float, is_traced,
 from jaxmcmc.core.inputs import count, require_memory
 from jaxmcmc.core.promotion import usual_promotion
 from jaxmcmc.core.struct import Struct, is_valid, static
+from jaxmcmc.importance.batches import store
 from jaxmcmc.importance.bound import describe, find_bound
 from jaxmcmc.importance.result import ImportanceResult, fault_problems
-from jaxmcmc.importance.weigher import MAX_PROPOSALS, Weigher, blame_data, spoil, store, weighing
+from jaxmcmc.importance.weigher import MAX_PROPOSALS, Weigher, blame_data, spoil, weighing
 from jaxmcmc.importance.weights import normalise, usable
 from jaxmcmc.problems import Problem, warn
 
@@ -160,14 +161,19 @@ def _limit(max_proposals: int | None, draws: int, work: int) -> int:
     return limit
 
 
+def _try(weigher: Weigher, number: jax.Array) -> tuple[PyTree, jax.Array, jax.Array, jax.Array]:
+    value, uniform = weigher.propose(number)
+    return value, uniform, *weigher.weigh(value)
+
+
 @functools.partial(jax.jit, static_argnums=3)
 def _screen(
     weigher: Weigher, log_bound: Any, tally: Tally, size: int
 ) -> tuple[Tally, PyTree, jax.Array, jax.Array]:
     """The next batch: the new tally, the proposals, which are accepted, and their log weights."""
-    values, uniforms = jax.vmap(weigher.propose)(tally.proposed + jax.lax.iota(np.int32, size))
+    numbers = tally.proposed + jax.lax.iota(np.int32, size)
     # Or XLA repeats part of the densities' work for each total below.
-    raw, lq = jax.lax.optimization_barrier(jax.vmap(weigher.weigh)(values))
+    values, uniforms, raw, lq = jax.lax.optimization_barrier(weigher.over(_try, numbers))
     log_weights = usable(raw)
     accepted = uniforms < jnp.exp(log_weights - log_bound)
     rounding = 4 * np.finfo(weigher.dtype).eps * (abs(log_weights) + 2 * abs(lq))
@@ -214,7 +220,8 @@ def _on_host(
                 f"{describe(take(highest, 0))}. Give a log_bound, or use a proposal with heavier "
                 "tails."
             )
-    if failure := _failure(tally, log_bound, draws, f" at {describe(take(highest, 0))}"):
+    where = f" at {describe(take(highest, 0))}" if tally.violates(log_bound) else ""
+    if failure := _failure(tally, log_bound, draws, where):
         raise ValueError(failure + (blame_data(data) if tally.nan else ""))
     return _result(kept, tally, log_bound, np.True_, estimated)
 

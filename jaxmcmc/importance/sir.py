@@ -18,18 +18,17 @@ from jaxmcmc.importance.weigher import (
     MAX_PROPOSALS,
     Weigher,
     blame_data,
-    in_batches,
     spoil,
     weighing,
 )
-from jaxmcmc.importance.weights import normalise, resample, shuffle, usable
+from jaxmcmc.importance.weights import normalise, resample, shuffled, usable
 from jaxmcmc.problems import Problem, warn
 
 _MAX_PARETO_K = 0.5
 """Above it the weights' variance is infinite."""
 
-_ROUND = 2**20
-"""The most proposals whose weights are held at once, unless there are more draws."""
+_ROUND, _ROUND_SHARE = 2**20, 4
+"""The most proposals whose weights are held at once: in all, or else for each draw."""
 
 
 class SIRResult(ImportanceResult):
@@ -110,7 +109,7 @@ def sir(
     with weighing(key, logdensity, proposal, data, dtype) as (weigher, top_level):
         if not top_level:
             return _traced(weigher, proposals, draws)
-        require_memory(draws * (bytes_of(weigher.template) + 96), "Ask for fewer draws.")
+        require_memory(draws * (bytes_of(weigher.template) + 240), "Ask for fewer draws.")
         result = _sir(weigher, proposals, draws, np.True_)
         if not result.ess:
             raise ValueError(result.problems[-1] + blame_data(data))
@@ -127,41 +126,47 @@ class _Pool(Struct):
     nan: Any
     infinite: Any
 
-    def absorb(self, seed: Seed, numbers: Any, log_weights: Any) -> "_Pool":
-        """Resample the earlier picks, which share the earlier weight, and more proposals."""
-        xp, draws = namespace(log_weights), len(self.picked)
-        shares = xp.full(draws, self.log_total - math.log(draws), log_weights.dtype)
-        weights, log_total = normalise(xp.concatenate([shares, log_weights]))
-        earlier, new = weights[:draws].sum(), weights[draws:]
+    def absorb(self, seed: Seed, start: Any, log_weights: Any, draws: int) -> "_Pool":
+        """Resample any earlier picks, which share their weight, and proposals from `start` on."""
+        xp, held = namespace(log_weights), len(self.picked)
+        shares = xp.full(held, self.log_total - math.log(draws), log_weights.dtype)
+        pooled = xp.concatenate([shares, log_weights]) if held else log_weights
+        weights, log_total = normalise(pooled)
+        earlier, new = weights[:held].sum(), weights[held:]
         squares = earlier**2 / xp.maximum(self.ess, 1) + (new**2).sum()
+        chosen = resample(seed, start, weights, draws).astype(np.int32)
+        fresh = chosen + (start - held)
         return _Pool(
-            xp.concatenate([self.picked, numbers])[resample(seed, numbers[0], weights, draws)],
+            xp.where(chosen < held, self.picked.take(chosen, mode="clip"), fresh)
+            if held
+            else fresh,
             log_total,
             (earlier + new.sum()) ** 2 / xp.maximum(squares, np.finfo(weights.dtype).tiny),
-            self.nan + xp.isnan(log_weights).sum(dtype=np.int32),
-            self.infinite + (log_weights == np.inf).sum(dtype=np.int32),
+            self.nan + xp.count_nonzero(xp.isnan(log_weights)),
+            self.infinite + xp.count_nonzero(log_weights == np.inf),
         )
 
 
 def _sir(weigher: Weigher, proposals: int, draws: int, valid: Any) -> SIRResult:
     xp, seed = namespace(weigher), weigher.reseeded(STARTING).seed
-    rounds = -(-proposals // max(_ROUND, draws))
+    rounds = -(-proposals // max(_ROUND, _ROUND_SHARE * draws))
     size = -(-proposals // rounds)
 
     def absorb(pool: _Pool, start: Any) -> tuple[_Pool, Any]:
         numbers = start + xp.arange(size, dtype=np.int32)
-        log_weights = in_batches(Weigher.log_weight, weigher, numbers)
-        log_weights = xp.where(numbers < proposals, log_weights, -np.inf)
-        return pool.absorb(seed, numbers, log_weights), log_weights
+        log_weights = weigher.over(Weigher.log_weight, numbers)
+        if proposals % size:
+            log_weights = xp.where(numbers < proposals, log_weights, -np.inf)
+        return pool.absorb(seed, start, log_weights, draws), log_weights
 
-    pool, first = absorb(_Pool(xp.zeros(draws, np.int32), -np.inf, 0.0, 0, 0), 0)
+    pool, first = absorb(_Pool(xp.zeros(0, np.int32), -np.inf, 0.0, 0, 0), 0)
     if xp is np:
         for start in range(size, proposals, size):
             pool = absorb(pool, start)[0]
     elif rounds > 1:
         starts = np.arange(size, proposals, size, dtype=np.int32)
         pool = jax.lax.scan(lambda pool, start: (absorb(pool, start)[0], None), pool, starts)[0]
-    values = in_batches(Weigher.draw, weigher, shuffle(seed, pool.picked))
+    values = weigher.over(Weigher.draw, pool.picked[xp.asarray(shuffled(seed, draws))])
     log_evidence, ess = pool.log_total - math.log(proposals), pool.ess
     return SIRResult(values, log_evidence, valid, ess, first, pool.nan, pool.infinite, proposals)
 

@@ -14,18 +14,19 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmcmc.core.arrays import PyTree, default_float, is_float, is_traced, size_of, take
+from jaxmcmc.core.hardware import on_cpu
 from jaxmcmc.core.inputs import as_data, nan_in, precision, stage_density, under_trace
+from jaxmcmc.core.lanes import in_batches
 from jaxmcmc.core.noise import SAMPLING, Seed, Stream, chain_seeds, seed_of
 from jaxmcmc.core.staging import Staged, traces_in
 from jaxmcmc.core.struct import Struct, static
 from jaxmcmc.dist.law import Law, as_law
+from jaxmcmc.importance.batches import batch_width, from_host
 
 MAX_PROPOSALS = 2_000_000_000
 """Proposals are numbered in int32, with room for a last batch."""
 
-BUFFER = 2**20
-"""The most numbers in one array of a batch."""
-
+_CACHED = 2**11
 _BATCH_SIZES = (2**8, 2**12, 2**15)  # few, so that runs of different lengths share a program
 
 
@@ -47,10 +48,20 @@ class Weigher(Struct):
         return 30 * size_of(self.template) + sum(trace.work for trace in traces_in(self))
 
     def batch_size(self, wanted: int) -> int:
-        largest = max(size_of(self.template), *(trace.largest for trace in traces_in(self)))
         size = next((size for size in _BATCH_SIZES if size >= wanted), _BATCH_SIZES[-1])
-        # A few at once even if each is large: they then share one pass over the data.
-        return min(size, max(4, 2 ** (BUFFER // largest).bit_length() // 2))
+        return batch_width(self, size_of(self.template), size)
+
+    def over(self, method: Callable[["Weigher", Any], PyTree], items: PyTree) -> PyTree:
+        """Map one of the methods below over the first axis; on the host, into NumPy arrays."""
+        length = len(jax.tree.leaves(items)[0])
+        if is_traced((self, items)):
+            return self.batch(method, items)
+        program = functools.partial(_batch, self, method)
+        return from_host(program, items, self.batch_size(length))
+
+    def batch(self, method: Callable[["Weigher", Any], PyTree], items: PyTree) -> PyTree:
+        width = batch_width(self, size_of(self.template), _CACHED if on_cpu() else None)
+        return in_batches(functools.partial(method, self), width)(items)
 
     def propose(self, number: jax.Array) -> tuple[PyTree, jax.Array]:
         """A draw from the proposal, and an independent uniform number."""
@@ -115,37 +126,7 @@ def _in_precision(template: PyTree, dtype: np.dtype) -> PyTree:
     )
 
 
-def in_batches(method: Callable[[Weigher, Any], PyTree], weigher: Weigher, items: PyTree) -> PyTree:
-    """Map a method of `Weigher` over the first axis of `items`; on the host, into NumPy arrays."""
-    length = len(jax.tree.leaves(items)[0])
-    size = weigher.batch_size(length)
-    if is_traced((weigher, items)):
-        # Whole batches alone: a remainder would compile the density a second time.
-        rounds = -(-length // size)
-        size = -(-length // rounds)
-        padded = take(items, jnp.minimum(jnp.arange(rounds * size), length - 1).reshape(rounds, -1))
-        mapped = jax.lax.map(functools.partial(_batch, method, weigher), padded)
-        return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[:length], mapped)
-    results = None
-    for start in range(0, length, size):
-        whole = start + size <= length
-        rows = slice(start, start + size) if whole else np.arange(start, start + size) % length
-        batch = jax.device_get(_batch(method, weigher, take(items, rows)))
-        if results is None:
-            results = jax.tree.map(lambda x: np.empty((length, *x.shape[1:]), x.dtype), batch)
-        store(results, start, batch)
-    return results
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def _batch(method: Callable[[Weigher, Any], PyTree], weigher: Weigher, items: PyTree) -> PyTree:
-    return jax.vmap(functools.partial(method, weigher))(items)
-
-
-def store(buffers: PyTree, start: int, rows: PyTree) -> None:
-    """Write as many `rows` as fit into NumPy `buffers`, from `start` on."""
-    for buffer, x in zip(jax.tree.leaves(buffers), jax.tree.leaves(rows)):
-        buffer[start : start + len(x)] = x[: len(buffer) - start]
+_batch = jax.jit(Weigher.batch, static_argnums=1)
 
 
 def spoil(draws: PyTree, failed: Any) -> PyTree:

@@ -7,8 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmcmc.core.arrays import default_float, namespace
+from jaxmcmc.core.arrays import default_float, default_int, namespace
 from jaxmcmc.core.noise import SAMPLING, Seed, Shape, Stream
+
+_SHUFFLE_ROUNDS = 32
 
 
 def usable(log_weights: Any) -> Any:
@@ -18,11 +20,18 @@ def usable(log_weights: Any) -> Any:
 
 def normalise(log_weights: Any) -> tuple[Any, Any]:
     """Weights whose largest is 1, unless all are zero, and the log of the original weights' sum."""
-    xp, weights = namespace(log_weights), usable(log_weights)
-    peak = xp.maximum(weights.max(), np.finfo(weights.dtype).min)
+    xp = namespace(log_weights)
+    if xp is not np or not log_weights.max() < np.inf:  # on the host, spare a sound array the copy
+        log_weights = usable(log_weights)
+    peak = xp.maximum(log_weights.max(), np.finfo(log_weights.dtype).min)
     with np.errstate(divide="ignore", over="ignore"):
-        weights = xp.exp(weights - peak)
+        weights = xp.exp(log_weights - peak)
         return weights, peak + xp.log(weights.sum())
+
+
+def effective_size(weights: Any) -> Any:
+    """Of weights whose largest is 1, unless all are zero."""
+    return weights.sum() ** 2 / namespace(weights).maximum((weights**2).sum(), 1)
 
 
 def resample(seed: Seed, step: Any, weights: Any, draws: int) -> Any:
@@ -30,22 +39,35 @@ def resample(seed: Seed, step: Any, weights: Any, draws: int) -> Any:
 
     Each index appears its expected number of times, rounded up or down; never if its weight is 0.
     """
-    xp = namespace((seed, step, weights))
-    if xp is np:
-        ends: Any = np.cumsum(weights, dtype=np.float64)
-    else:  # a parallel sum rounds each entry apart, which could give a zero weight some width
-        ends = jax.lax.cummax(jnp.where(weights > 0, jnp.cumsum(weights), 0))
+    xp, whole = namespace((seed, step, weights)), default_int()
+    # Whole numbers add up exactly in any order, so a zero weight gets no width.
+    scale = 2.0 ** min(8 * whole.itemsize - 2, 52) / xp.maximum(weights.sum(), 1e-9)
+    ends = xp.cumsum((weights * scale + 0.5).astype(whole))
     offset = xp.asarray(_uniform(seed, step, ()))
-    points = (xp.arange(draws, dtype=ends.dtype) + offset) * (ends[-1] / draws)
-    points = xp.minimum(points, ends[-1] * (1 - np.finfo(ends.dtype).eps))
-    return xp.minimum(xp.searchsorted(ends, points, side="right"), len(ends) - 1)
-
-
-def shuffle(seed: Seed, items: Any) -> Any:
-    xp = namespace((seed, items))
-    return items[xp.argsort(xp.asarray(_uniform(seed, SAMPLING, items.shape)))]
+    spacing = ends[-1].astype(offset.dtype) / draws
+    points = (xp.arange(draws, dtype=offset.dtype) + offset) * spacing
+    return xp.searchsorted(ends[:-1], xp.minimum(points.astype(whole), ends[-1] - 1), side="right")
 
 
 @functools.partial(jax.jit, static_argnums=2)
 def _uniform(seed: Seed, step: Any, shape: Shape) -> jax.Array:
     return Stream(seed, step, default_float()).uniform(shape)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def shuffled(seed: Seed, length: int) -> jax.Array:
+    """The numbers below `length` in random order, with no sort, which is slow in XLA.
+
+    Each round of this swap-or-not shuffle pairs them all off, and swaps half of the pairs.
+    """
+    size = np.uint32(length)
+
+    def swap(x: jax.Array, words: Seed) -> tuple[jax.Array, None]:
+        pivot = words[0] % size
+        partner = jnp.where(x > pivot, size, np.uint32(0)) + pivot - x
+        coin = (jnp.maximum(x, partner) + words[0]) * (words[1] | 1)
+        coin = (coin ^ (coin >> 15)) * np.uint32(0x9E3779B1)
+        return jnp.where(coin >> 31 == 1, partner, x), None
+
+    words = Stream(seed, SAMPLING, np.float32).seed((_SHUFFLE_ROUNDS,))
+    return jax.lax.scan(swap, jax.lax.iota(np.uint32, length), words)[0].astype(np.int32)

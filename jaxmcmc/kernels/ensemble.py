@@ -59,7 +59,9 @@ class Ensemble(Kernel):
         first, second = (tuning.places[word % len(tuning.places)] for word in stream.seed())
         stretching, hopping = kind < self.stretch, size < _HOPS
         gamma = jnp.where(hopping, 1, tuning.gamma * (0.7 + size / 2))
-        shift = gamma * (first - second) + _jitter(stream, tuning.walk.root)
+        # With no warm-up there are no partners and no known scale, so the jitter tries them all.
+        reach = jnp.where(tuning.walk.learnt, 1, jnp.exp(36 * size - 18))
+        shift = gamma * (first - second) + reach * _jitter(stream, tuning.walk.root)
         # The classic limit of 2 is too bold in many dimensions.
         limit = 1 + min(1, 3 / math.sqrt(target.size))
         factor = jnp.where(stretching, ((limit - 1) * size + 1) ** 2 / limit, 1)

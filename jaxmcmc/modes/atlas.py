@@ -5,98 +5,104 @@ d dimensions keeps about 10^-d of its mass when it is hot. A jump does not pass 
 """
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxmcmc.core.arrays import PyTree, is_float, select, take
-from jaxmcmc.core.noise import Stream
+from jaxmcmc.core.arrays import PyTree, is_float, repeat, select, take
+from jaxmcmc.core.noise import Seed, Stream
 from jaxmcmc.core.struct import Struct
 from jaxmcmc.core.target import Target
 from jaxmcmc.hamiltonian.dynamics import why_no_gradient
 from jaxmcmc.hamiltonian.metric import Metric
-from jaxmcmc.importance.weights import usable
 
 MOST_MODES = 48
-_NEGLIGIBLE = 25.0
-"""A mode whose log mass is this far below the greatest is forgotten."""
 
 
 class Mode(Struct):
     centre: jax.Array
     metric: Metric
+    log_volume: jax.Array
     log_mass: jax.Array
 
-    @property
-    def log_volume(self) -> jax.Array:
-        widths = self.metric.scale * math.sqrt(2 * math.pi)
-        return jnp.sum(jnp.log(widths)) + jnp.sum(jnp.log(self.metric.stretch))
+    @classmethod
+    def of(cls, centre: jax.Array, metric: Metric, log_mass: Any = -math.inf) -> "Mode":
+        widths = jnp.concatenate([metric.scale * math.sqrt(2 * math.pi), metric.stretch])
+        return cls(centre, metric, jnp.sum(jnp.log(widths)), jnp.asarray(log_mass, centre.dtype))
 
-    def place(self, normals: jax.Array) -> jax.Array:
-        return self.centre[None] + jax.vmap(self.metric.colour)(normals)
+    def place(self, normal: jax.Array) -> jax.Array:
+        return self.centre + self.metric.colour(normal)
 
-    def log_prob(self, rows: jax.Array) -> jax.Array:
-        squares = jax.vmap(self.metric.whitened_square)(rows - self.centre[None])
-        return -squares / 2 - self.log_volume
+    def log_prob(self, x: jax.Array) -> jax.Array:
+        return -self.metric.whitened_square(x - self.centre) / 2 - self.log_volume
+
+
+class Jump(NamedTuple):
+    value: PyTree
+    lp: jax.Array
+    moved: jax.Array
+    log_weights: jax.Array
+    """The target's density over the proposal's: at the value before, and then at each try."""
 
 
 class Atlas(Struct):
     modes: Mode
-    """Stacked, the heaviest first. Unused slots have no mass."""
+    """Stacked. Unused slots come last, and have no mass."""
+    count: jax.Array
 
     @classmethod
     def empty(cls, target: Target) -> "Atlas | None":
         """None if the target's modes cannot be searched for, which takes a gradient."""
         if not all(is_float(leaf.dtype) for leaf in target.leaves) or why_no_gradient(target):
             return None
-        ones = jnp.ones(target.size, target.dtype)
-        blank = Mode(0 * ones, Metric.identity(target.size, target.dtype), -jnp.inf * ones[0])
-        return cls(jax.tree.map(lambda x: jnp.repeat(x, MOST_MODES, 0), take(blank, None)))
+        centre = jnp.zeros(target.size, target.dtype)
+        blank = Mode.of(centre, Metric.identity(target.size, target.dtype))
+        return cls(repeat(blank, MOST_MODES), jnp.int32(0))
 
     @property
-    def count(self) -> jax.Array:
-        return jnp.sum(self.modes.log_mass > -jnp.inf, dtype=jnp.int32)
+    def summit(self) -> jax.Array:
+        """The log density at the highest centre."""
+        return jnp.max(self.modes.log_mass - self.modes.log_volume)
 
     def including(self, mode: Mode) -> "Atlas":
-        modes = jax.tree.map(lambda old, new: jnp.concatenate([old, new[None]]), self.modes, mode)
-        modes = take(modes, jnp.argsort(-modes.log_mass)[:-1])
-        matters = modes.log_mass > modes.log_mass[0] - _NEGLIGIBLE
-        return Atlas(modes.replace(log_mass=jnp.where(matters, modes.log_mass, -jnp.inf)))
+        """With `mode` in the first unused slot, or else in place of the lightest."""
+        slot = jnp.argmin(self.modes.log_mass)
+        modes = jax.tree.map(lambda old, new: old.at[slot].set(new), self.modes, mode)
+        return Atlas(modes, jnp.minimum(self.count + 1, MOST_MODES))
 
-    def log_density(self, rows: jax.Array, log_weights: Any = None) -> jax.Array:
+    def log_density(self, x: jax.Array, log_weights: Any = None) -> jax.Array:
         """Of the mixture. With the masses as its weights, it approximates the target's own."""
         log_weights = self.modes.log_mass if log_weights is None else log_weights
 
         def add(index: jax.Array, total: jax.Array) -> jax.Array:
-            return jnp.logaddexp(total, log_weights[index] + take(self.modes, index).log_prob(rows))
+            return jnp.logaddexp(total, log_weights[index] + take(self.modes, index).log_prob(x))
 
-        return lax.fori_loop(0, self.count, add, jnp.full_like(rows[:, 0], -jnp.inf))
+        return lax.fori_loop(0, self.count, add, jnp.full_like(x[0], -jnp.inf))
 
-    def jump(
-        self, target: Target, stream: Stream, value: PyTree, tries: int
-    ) -> tuple[PyTree, jax.Array, jax.Array]:
-        """Choose among `value` and fresh draws by their importance weights, which is exact.
-
-        Returns the choice, its log density, and the log weights of `value` and of each draw.
-        """
+    def jump(self, target: Target, seed: Seed, value: PyTree, tries: int) -> Jump:
+        """Independence Metropolis steps, which are exact however poor the atlas is."""
         # The masses are rough, so light modes are proposed more often than they seem to deserve.
-        log_shares = jax.nn.log_softmax(0.7 * (self.modes.log_mass - self.modes.log_mass[0]))
-        ends = jnp.cumsum(jnp.exp(log_shares))
-        which = jnp.sum(ends[None] < ends[-1] * stream.uniform((tries, 1)), axis=1)
-        normals = stream.normal((tries, target.size))
+        log_shares = jax.nn.log_softmax(0.7 * self.modes.log_mass)
+        start = target.unconstrain(value)
 
-        def place(index: jax.Array, rows: jax.Array) -> jax.Array:
-            return jnp.where(
-                (which >= index)[:, None], take(self.modes, index).place(normals), rows
-            )
+        # The first turn only weighs the start, so that the density is compiled once.
+        def turn(state: PyTree, index: jax.Array) -> PyTree:
+            stream = Stream(*lax.optimization_barrier((seed, index)), target.dtype)
+            noise = stream.uniform((2,)), stream.normal((target.size,))
+            (pick, toss), normal = lax.optimization_barrier(noise)
 
-        rows = lax.fori_loop(0, self.count, place, normals)
-        rows = jnp.concatenate([target.unconstrain(value)[None], rows])
-        points = jax.vmap(target.evaluate)(rows)
-        log_ratios = points.logdensity - self.log_density(rows, log_shares)
-        chosen = jnp.argmax(usable(log_ratios) - jnp.log(-stream.log_uniform((tries + 1,))))
-        chosen = jnp.where(jnp.isfinite(log_ratios[0]), chosen, 0)
-        value = select(chosen > 0, target.constrain(rows[chosen])[0], value)
-        return value, points.lp[chosen], log_ratios
+            def place(mode: jax.Array, state: PyTree) -> PyTree:
+                x = jnp.where(state[1] >= 0, take(self.modes, mode).place(normal), state[0])
+                return x, state[1] - jnp.exp(log_shares[mode])
+
+            x = lax.fori_loop(0, jnp.where(index > 0, self.count, 0), place, (start, pick))[0]
+            point = target.evaluate(x)
+            log_weight = point.logdensity - self.log_density(x, log_shares)
+            taken = (index == 0) | (jnp.log(toss) < log_weight - state[2]) & (log_weight < jnp.inf)
+            return select(taken, (x, point.lp, log_weight, index > 0), state), log_weight
+
+        first = (start, start[0], start[0], jnp.asarray(False))
+        (x, lp, _, moved), log_weights = lax.scan(turn, first, jnp.arange(tries + 1))
+        return Jump(select(moved, target.constrain(x)[0], value), lp, moved, log_weights)

@@ -1,141 +1,178 @@
-"""Finding modes: pick a start, climb from it, and keep the mass that the atlas did not know of."""
+"""Finding modes: look for a place that is denser than the atlas expects, and climb from it."""
 
-import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
-from jaxmcmc.adaptation.fisher import fit_metric
 from jaxmcmc.core.arrays import PyTree, select, take
+from jaxmcmc.core.lanes import in_batches
 from jaxmcmc.core.noise import Seed, Stream
+from jaxmcmc.core.struct import Struct
 from jaxmcmc.core.target import Target
 from jaxmcmc.hamiltonian.metric import Metric
-from jaxmcmc.importance.weights import normalise, usable
-from jaxmcmc.modes.atlas import Atlas, Mode
+from jaxmcmc.importance.batches import batch_width
+from jaxmcmc.importance.weights import usable
+from jaxmcmc.modes.atlas import MOST_MODES, Atlas, Mode
+from jaxmcmc.modes.climb import climb
 
-MOST_EFFORT = 2**23
-THOROUGH_SIZE = 5
-"""Up to this many dimensions, that effort finds a far mode that is ten times narrower."""
+_RAYS = (2_000, 4_000, 25_000, 200_000, 1_400_000, 10**7)
+"""By dimension, how many it takes to find a far mode that is ten times narrower."""
+THOROUGH_SIZE = len(_RAYS)
 
-_CLIMBS = 24
-_STRIDES = (0.0, 1 / 256, 1 / 32, 1 / 8, 1 / 3, 1.0, 3.0, 10.0)
-_WIDTHS, _UNITS = (3.0, 1000.0), (2.0, 200.0)
-"""How far scouts go from a known mode: half of them in its own widths, and half in plain units."""
+_RADII = 16
+"""Points on each ray."""
+_MOST_WORK = 2**35
+_FAR_WIDTHS, _FAR_UNITS = 1000.0, 200.0
+_FAINT, _STRONG = 0.03, 0.25
+"""Surprises: the least that is worth a climb, and the most that counts as explained."""
+
+
+def thorough_rays(target: Target) -> int:
+    """Enough to hit a basin that fills a tenth of the view in each dimension, if affordable."""
+    assert target.density is not None
+    work = _RADII * (target.density.trace.work + 8 * target.size) + target.size**2
+    if target.size > THOROUGH_SIZE:
+        return _MOST_WORK // 32 // work
+    return min(_RAYS[target.size - 1], _MOST_WORK // work)
+
+
+class _Search(Struct):
+    atlas: Atlas
+    heights: jax.Array
+    """The log density at each row, until it is visited."""
+    turn: jax.Array
+    left: jax.Array
+    trip: jax.Array
+    """Batches of rays: in all, and for the next scout."""
+    misses: jax.Array
+    """How often the atlas was a poor guide, since the last new mode."""
+    bar: jax.Array
+    """The surprise that a climb takes. It rises above rare ones that led nowhere."""
 
 
 def search(
+    target: Target, atlas: Atlas, seed: Seed, rows: jax.Array, visits: Any, rays: Any, patience: Any
+) -> Atlas:
+    """Climb from the first `visits` unconstrained `rows`, then from surprises among rows and rays.
+
+    It ends when the `rays` are used up, or the atlas has been a poor guide `patience` times.
+    """
+    size, dtype = target.size, target.dtype
+    width = batch_width(target, size, 1024 if size <= THOROUGH_SIZE else None)
+    heights = usable(in_batches(target.evaluate, width)(rows).logdensity)
+    inside = heights[:, None] > -jnp.inf
+    ends = jnp.max(jnp.where(inside, jnp.stack([rows, -rows]), -jnp.inf), axis=1)
+    region = (ends[0] - ends[1]) / 2, (ends[0] + ends[1]) / 5
+    batches = (jnp.asarray(rays, jnp.int32) + width - 1) // width
+
+    def take_turn(state: _Search) -> _Search:
+        atlas, own = state.atlas, Stream(seed, state.turn, dtype).fork()
+        surprises = _surprise(atlas, state.heights, jax.vmap(atlas.log_density)(rows))
+        leads = jnp.where((surprises > _STRONG) | (atlas.count == 0), state.heights, -jnp.inf)
+        row = jnp.where(state.turn < visits, state.turn, jnp.argmax(leads))
+        idle = (state.left <= 0) | (atlas.count == 0)
+        visiting = (state.turn < visits) | (leads[row] > -jnp.inf) & (idle | (state.turn % 2 == 0))
+        trip, home = jnp.where(visiting | idle, 0, state.trip), _home(atlas, own)
+        surprise, x, explained = _scout(target, atlas, home, region, own, trip, width)
+        surprise, x = select(visiting, (jnp.ones_like(surprise), rows[row]), (surprise, x))
+
+        def explore() -> tuple[Atlas, jax.Array]:
+            # Starting narrow keeps the climb within the basin that it starts in.
+            metric = Metric.identity(size, dtype).replace(scale=home.metric.scale / 50)
+            return climb(target, atlas, Mode.of(x, metric), own)
+
+        climbing = surprise > state.bar
+        atlas, found = lax.cond(climbing, explore, lambda: (atlas, jnp.asarray(False)))
+        poor = visiting | (explained < jnp.where(surprise > _STRONG, 0.8, 0.1))
+        missed, misled = poor & (state.turn >= visits), climbing & ~found & ~poor
+        return _Search(
+            atlas,
+            state.heights.at[row].add(jnp.where(visiting, -jnp.inf, 0)),
+            jnp.where(idle & ~visiting, last_turn, state.turn + 1),
+            state.left - trip,
+            # Scouts go on longer trips only while the atlas proves a good guide.
+            jnp.minimum(state.trip + jnp.where(missed, 0, trip), batches // 16 + 1),
+            jnp.where(found, 0, state.misses + missed.astype(jnp.int32)),
+            jnp.where(misled, jnp.minimum(1.2 * surprise, 0.9), state.bar),
+        )
+
+    def going(state: _Search) -> jax.Array:
+        return (state.turn < last_turn) & (state.misses < patience)
+
+    zero, last_turn = jnp.int32(0), 6 * MOST_MODES
+    first = _Search(atlas, heights, zero, batches, zero + 1, zero, jnp.asarray(_FAINT, dtype))
+    return lax.while_loop(going, take_turn, first).atlas
+
+
+def _surprise(atlas: Atlas, actual: jax.Array, expected: jax.Array) -> jax.Array:
+    """How much of the fall from the summit that the atlas expects does not happen."""
+    return usable((actual - expected) / (atlas.summit + atlas.modes.centre.shape[1] - expected))
+
+
+def _home(atlas: Atlas, seed: Seed) -> Mode:
+    """A mode to look from: mostly a wide one, from which the others' basins look smallest."""
+    modes = atlas.modes
+    gumbels = -jnp.log(-Stream(seed, 1, modes.centre.dtype).log_uniform((MOST_MODES + 1,)))
+    luck = gumbels[1:] + jnp.where(gumbels[0] > 1.5, 0, modes.log_volume)
+    return take(modes, jnp.argmax(jnp.where(modes.log_mass > -jnp.inf, luck, -jnp.inf)))
+
+
+def _scout(
     target: Target,
     atlas: Atlas,
+    home: Mode,
+    region: tuple[jax.Array, jax.Array],
     seed: Seed,
-    starts: jax.Array,
-    visits: Any,
-    scouts: Any,
-    effort: int = MOST_EFFORT,
-) -> Atlas:
-    """Climb from the first `visits` unconstrained `starts`, and then from what `scouts` find.
+    batches: jax.Array,
+    width: int,
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """The greatest surprise on rays from `home`, its place, and the share of points explained.
 
-    Each scout computes about `effort` numbers at most.
-    """
-
-    def expedition(index: jax.Array, atlas: Atlas) -> Atlas:
-        stream = Stream(seed, index, target.dtype)
-        home = take(atlas.modes, (stream.uniform() * atlas.count.astype(target.dtype)).astype(int))
-        scouting = (index >= visits) & (atlas.count > 0)
-        route, fallback = stream.seed(), starts[index % len(starts)]
-        x = lax.cond(scouting, lambda: _scout(target, atlas, home, route, effort), lambda: fallback)
-        # Starting narrow keeps the climb within the basin that it starts in.
-        metric = Metric.identity(target.size, target.dtype).replace(scale=home.metric.scale / 50)
-        start = Mode(x, metric, home.log_mass)
-        return atlas.including(_climb(target, atlas, start, stream.seed()))
-
-    return lax.fori_loop(0, visits + scouts, expedition, atlas)
-
-
-def surprises(target: Target, atlas: Atlas, rows: jax.Array) -> jax.Array:
-    """How much of the fall from the summit that the atlas expects at each row does not happen."""
-    summit = jnp.max(jax.vmap(lambda mode: mode.log_mass - mode.log_volume)(atlas.modes))
-    actual, expected = jax.vmap(target.evaluate)(rows).logdensity, atlas.log_density(rows)
-    return usable((actual - expected) / (summit + target.size - expected))
-
-
-def _scout(target: Target, atlas: Atlas, home: Mode, seed: Seed, effort: int) -> jax.Array:
-    """Of many points at about one distance from `home`, the one that the atlas explains worst.
-
-    A narrow mode's basin is a tiny share of that shell, and a climb from each point would be slow.
+    A narrow mode's basin is tiny, so this is brute force. The points of a ray share their random
+    numbers, and along it each known mode is a parabola, so a point costs little but the density.
     """
     size, dtype = target.size, target.dtype
-    assert target.density is not None
-    trace = target.density.trace
-    batch = min(256, max(4, 2**20 // max(trace.largest, size)))
-    affordable = min(
-        effort // (trace.work + 30 * size + size**2), 64 * 4 ** min(size, THOROUGH_SIZE)
-    )
-    kind, distance, luck = Stream(seed, 0, dtype).uniform((3,))
-    near, far = jnp.log(jnp.asarray([_UNITS, _WIDTHS], dtype))[(kind < 0.5).astype(int)]
 
-    def survey(index: jax.Array, best: PyTree) -> PyTree:
-        stream = Stream(seed, index + 1, dtype)
-        radii = jnp.exp(near + distance * (far - near) + stream.uniform((batch, 1)) / 2)
-        steps = stream.normal((batch, size))
-        steps *= radii * lax.rsqrt(jnp.sum(steps**2, axis=1, keepdims=True))
-        rows = jnp.where(kind < 0.5, home.place(steps), home.centre[None] + steps)
-        surprise = surprises(target, atlas, rows)
-        # Where the atlas fits the tails badly, surprise misleads, so some scouts ignore it.
-        surprise = jnp.where((luck < 0.2) & (surprise > -jnp.inf), 0, surprise)
-        top = jnp.argmax(surprise)
-        return select(surprise[top] > best[0], (surprise[top], rows[top]), best)
+    def aim(number: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """A ray's direction and radii. Most aim at the region; some take the shape of home."""
+        stream = Stream(*lax.optimization_barrier((seed, number)), dtype)
+        normals = lax.optimization_barrier(stream.normal((size,)))
+        aimed = region[0] + region[1] * normals - home.centre
+        step = jnp.where(number & 3 == 0, home.metric.colour(normals), aimed)
+        unit, length = lax.rsqrt(home.metric.whitened_square(step)), jnp.linalg.norm(step)
+        near, far = (2 + size**0.5) * unit, 3 * jnp.linalg.norm(aimed) / length
+        beyond = jnp.maximum(_FAR_WIDTHS * unit, _FAR_UNITS / length)
+        far = jnp.maximum(far, jnp.where(number & 7 < 2, beyond, 4 * near))
+        shares = (jnp.arange(_RADII, dtype=dtype) + (number >> 3 & 7).astype(dtype) / 8) / _RADII
+        return step, lax.optimization_barrier(near * jnp.exp(shares * jnp.log(far / near)))
 
-    batches = jnp.where(luck < 0.2, 1, max(1, affordable // batch))
-    return lax.fori_loop(0, batches, survey, (jnp.asarray(-jnp.inf, dtype), home.centre))[1]
+    def look(number: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+        step, radii = aim(number)
 
+        def add(index: jax.Array, expected: jax.Array) -> jax.Array:
+            mode = take(atlas.modes, index)
+            height, slope = jax.value_and_grad(mode.log_prob)(home.centre)
+            bend = mode.metric.whitened_square(step) / 2
+            along = mode.log_mass + height + radii * (jnp.sum(slope * step) - radii * bend)
+            return jnp.maximum(expected, along)
 
-def _climb(target: Target, atlas: Atlas, start: Mode, seed: Seed) -> Mode:
-    """Fit a normal to the scores at its own draws, and take its Newton step, until it settles."""
-    size, dtype = target.size, target.dtype
-    pairs = max(32, 2 * len(start.metric.basis) + 8)
+        expected = lax.fori_loop(0, atlas.count, add, jnp.full_like(radii, -jnp.inf))
+        actual = lax.map(lambda r: target.evaluate(home.centre + r * step).logdensity, radii)
+        surprises = _surprise(atlas, actual, expected)
+        explained = jnp.mean(jnp.abs(surprises) < _STRONG, dtype=dtype)
+        # Heavy tails surprise everywhere. A rise where a fall is expected says more.
+        rises = jnp.pad((jnp.diff(actual) > 0) & (jnp.diff(expected) < 0), (1, 0))
+        surprises = lax.optimization_barrier(surprises + (rises & (surprises > 0)).astype(dtype))
+        best = jnp.max(surprises)
+        return best, home.centre + jnp.max(jnp.where(surprises == best, radii, 0)) * step, explained
 
-    def evaluate(rows: jax.Array, gradient: bool) -> Any:
-        return jax.vmap(lambda x: target.evaluate(x, gradient))(rows)
+    def survey(index: jax.Array, state: PyTree) -> PyTree:
+        numbers = 8 + index * width + lax.iota(jnp.int32, width)
+        surprises, places, explained = in_batches(look, width)(numbers)
+        best = take((surprises, places), jnp.argmax(surprises))
+        return *select(best[0] > state[0], best, state[:2]), jnp.mean(explained)
 
-    def refit(state: PyTree) -> PyTree:
-        step, patience, mode, *_ = state
-        normals = Stream(seed, step, dtype).normal((pairs, size))
-        points = evaluate(mode.place(jnp.concatenate([normals, -normals])), True)
-        sound = jnp.isfinite(points.logdensity) & jnp.all(jnp.isfinite(points.gradient), axis=1)
-        count = jnp.sum(sound, dtype=dtype)
-
-        def centred(rows: jax.Array) -> tuple[jax.Array, jax.Array]:
-            mean = jnp.sum(jnp.where(sound[:, None], rows, 0), axis=0) / jnp.maximum(count, 1)
-            return mean, jnp.where(sound[:, None], rows - mean[None], 0) / jnp.sqrt(count + 1)
-
-        (shift, x), (slope, score) = centred(points.x - mode.centre[None]), centred(points.gradient)
-        growth = jnp.where(jnp.all(sound), 25, 1.2).astype(dtype)  # beside a wall, hardly any
-        metric = fit_metric(x, score, count, growth, mode.metric)
-        newton = metric.pull(slope)
-        line = jnp.outer(jnp.asarray(_STRIDES, dtype), metric.colour(newton))
-        line += (mode.centre + shift)[None]
-        remaining = jnp.mean(newton**2)
-        best = jnp.argmax(usable(evaluate(line, False).logdensity))
-        # The last steps head for the mean, not for the peak, which may hold little of the mass.
-        fitted = Mode(
-            line[jnp.where(remaining < 1, _STRIDES.index(1), best)], metric, mode.log_mass
-        )
-        change = jnp.abs(fitted.log_volume - mode.log_volume) / math.sqrt(size)
-        # Only a normal mode settles exactly. Any other wavers, so it gets a few steps once close.
-        settled = (remaining < 0.05) & (change < 0.15) | (count == 0)
-        patience = jnp.where(
-            settled, 0, patience - ((remaining < 1) & (change < 0.6)).astype(np.int32)
-        )
-        return step + 1, patience, fitted, mode, points.x, points.logdensity
-
-    rows = jnp.zeros((2 * pairs, size), dtype)
-    first = (jnp.int32(0), jnp.int32(3), start, start, rows, rows[:, 0])
-    *_, mode, rows, actual = lax.while_loop(lambda s: (s[0] < _CLIMBS) & (s[1] > 0), refit, first)
-
-    log_weights = actual - mode.log_prob(rows) - math.log(len(rows))
-    unexplained = jnp.log1p(-jnp.exp(jnp.minimum(atlas.log_density(rows) - actual, 0)))
-    whole, new = normalise(log_weights)[1], normalise(log_weights + unexplained)[1]
-    return mode.replace(log_mass=jnp.where(new > whole - 1, new, -jnp.inf))
+    first = jnp.asarray(-jnp.inf, dtype), home.centre, jnp.ones((), dtype)
+    return lax.fori_loop(0, batches, survey, first)

@@ -10,10 +10,11 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxmcmc.adaptation.moments import Moments
-from jaxmcmc.core.arrays import PyTree, repeat, select, take, zeros_of
+from jaxmcmc.core.arrays import PyTree, repeat, take, zeros_of
 from jaxmcmc.core.hardware import on_cpu
 from jaxmcmc.core.inputs import count
 from jaxmcmc.core.kernel import Info, Kernel, NaturalKernel, Tuner, cast, require_kernel
+from jaxmcmc.core.lanes import in_batches
 from jaxmcmc.core.noise import Seed, Stream
 from jaxmcmc.core.struct import static
 from jaxmcmc.core.target import Point, Target
@@ -27,7 +28,7 @@ from jaxmcmc.tempering.path import Reference, Wide, require_temperable, tempered
 from jaxmcmc.tempering.replicas import Ledger, Replicas, swap
 
 _MOST_RUNGS = 1000
-_JUMP_TRIES = 7
+_JUMP_TRIES = 3
 _SETTLING = 8
 """Sweeps for each rung that spread out replicas which have had no warm-up."""
 
@@ -135,19 +136,20 @@ class Tempering(NaturalKernel):
         Also returns this sweep's entry for the ledger, and what else `update` gave for each rung.
         """
 
-        def explore(arguments: PyTree) -> PyTree:
-            index, beta, value, own = arguments
+        def stream_at(index: Any) -> Stream:
+            return Stream(*lax.optimization_barrier((seed, index)), target.dtype)
+
+        def explore(index: jax.Array, beta: jax.Array, value: PyTree, own: PyTree) -> PyTree:
             rung = self.rung(target, ladder, beta)
             before = self.kernel.locate(rung, value)
-            after, rest = update(rung, Stream(seed, index, target.dtype), before, own)
+            after, rest = update(rung, stream_at(index), before, own)
             return value_after(self.kernel, rung, value, before, after), rest
 
         ragged = any(kernel.ragged for kernel, _ in innermost(self.kernel, target))
         rungs = (jnp.arange(self.rungs), ladder.betas, point.values, settings)
-        one_by_one = ragged and on_cpu()
-        values, rest = lax.map(explore, rungs) if one_by_one else jax.vmap(explore)(rungs)
+        values, rest = in_batches(explore, 1 if ragged and on_cpu() else self.rungs)(*rungs)
 
-        stream, reference = Stream(seed, self.rungs, target.dtype), self.hot_end(target, ladder)
+        stream, reference = stream_at(self.rungs), self.hot_end(target, ladder)
         fresh = cast(reference.draw(reference.noise(stream)), target)
         values = jax.tree.map(lambda a, b: jnp.concatenate([a[None], b]), fresh, values)
         tilts, lps = jax.vmap(lambda value: tilt(target, reference, value))(values)
@@ -158,9 +160,8 @@ class Tempering(NaturalKernel):
 
         cold, lp, across = take(values, -1), lps[-1], take(Bridge.empty(1, target.dtype), 0)
         if ladder.atlas is not None:
-            *chosen, log_weights = ladder.atlas.jump(target, stream, cold, _JUMP_TRIES)
-            jumped = (*chosen, Bridge.of(log_weights[1:], log_weights[0]))
-            cold, lp, across = select(ladder.atlas.count > 0, jumped, (cold, lp, across))
+            cold, lp, _, log_weights = ladder.atlas.jump(target, stream.fork(), cold, _JUMP_TRIES)
+            across = Bridge.of(log_weights[1:], log_weights[0])
             values = jax.tree.map(lambda x, last: x.at[-1].set(last), values, cold)
         along = Bridge.of((gaps * tilts[:-1])[:, None], gaps * tilts[1:])
         bridges = jax.tree.map(lambda a, b: jnp.concatenate([a, b[None]]), along, across)

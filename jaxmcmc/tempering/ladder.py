@@ -15,11 +15,11 @@ from jaxmcmc.core.noise import CHECKING, Seed, Stream
 from jaxmcmc.core.struct import Struct
 from jaxmcmc.core.target import Point, Target
 from jaxmcmc.modes.atlas import MOST_MODES, Atlas
-from jaxmcmc.modes.search import search
+from jaxmcmc.modes.search import search, thorough_rays
 
 _SEARCHING, _SPACING = 0.5, 0.8
 """The shares of warm-up after which the modes and the reference are fixed, and the rungs too."""
-_SCOUTS = 300
+_SIGHTINGS = 64
 
 
 class Ladder(Struct):
@@ -48,11 +48,16 @@ class LadderTuner(Tuner):
     def _inner(self, target: Target) -> Tuner:
         return self.kernel.kernel.tuner(target) or Tuner(self.kernel.kernel)
 
-    def _each_rung(self, target: Target, ladder: Ladder, function: Any, *stacked: PyTree) -> PyTree:
+    def _each_rung(
+        self, target: Target, ladder: Ladder, function: Any, *stacked: PyTree, apart: bool = False
+    ) -> PyTree:
+        """A batch compiles faster. Rungs that are taken `apart` skip the branches not chosen."""
+
         def one(arguments: PyTree) -> PyTree:
             return function(self.kernel.rung(target, ladder, arguments[0]), *arguments[1:])
 
-        return lax.map(one, (ladder.betas, ladder.tunings, *stacked))
+        rungs = ladder.betas, ladder.tunings, *stacked
+        return lax.map(one, rungs) if apart else jax.vmap(one)(rungs)
 
     def steps(self, target: Target, chains: int) -> int:
         return max(WARMUP, self._inner(target).steps(target, chains))
@@ -87,9 +92,10 @@ class LadderTuner(Tuner):
         )
         sights = None
         if shared.bulk is not None or shared.atlas is not None:
-            seed = Stream(noise, CHECKING, target.dtype).seed()
-            rung = seed[0] % len(shared.betas)
-            sights = seed, *(target.unconstrain(take(point.values, i)) for i in (-1, rung))
+            last = len(shared.betas) - 1
+            rung = noise[0] % (last + 1)
+            replicas = take(point.values, jnp.stack([rung * 0, rung, rung * 0 + last]))
+            sights = noise, jax.vmap(target.unconstrain)(replicas)
         # No spacing helps a draw of the reference that falls outside the target's support.
         inside = entry.bridges.total[0, 0] > 0
         rejections = entry.rejections.at[0].set(jnp.where(inside, entry.rejections[0], 0))
@@ -105,7 +111,7 @@ class LadderTuner(Tuner):
             return self._inner(target).pool(rung, own, scratch, own_window)
 
         by_rung = _move_axis(scratch, 1, 0), *_move_axis((seen, accepted), 2, 0)
-        tunings, scratch = self._each_rung(target, shared, pool, *by_rung)
+        tunings, scratch = self._each_rung(target, shared, pool, *by_rung, apart=target.size > 16)
         length = rejections.shape[1]
         progress = (window.done - length).astype(target.dtype) / window.total.astype(target.dtype)
         gain = jnp.where(progress < _SEARCHING, 0.5, jnp.where(progress < _SPACING, 0.2, 0))
@@ -140,11 +146,13 @@ def _surveyed(
     window: Window,
     searching: jax.Array,
     seeds: Seed,
-    cold: jax.Array,
-    warm: jax.Array,
+    replicas: jax.Array,
 ) -> Ladder:
-    """Refit the reference to the round's draws, and look for modes, for as long as `searching`."""
-    chains, length, size = cold.shape
+    """Refit the reference to the round's draws, and look for modes, for as long as `searching`.
+
+    `replicas` holds, for each chain and step, the hottest, one at random and the coldest.
+    """
+    cold, (_, length, _, size) = replicas[:, :, -1], replicas.shape
     if (old := ladder.bulk) is not None:
         new = Moments.of(cold.reshape(-1, size), jnp.ones_like(old.weight), False)
         # Chains that have yet to move say only that the target is narrower than their steps.
@@ -156,11 +164,10 @@ def _surveyed(
     if ladder.atlas is None:
         return ladder
     # The first round climbs from every chain's start, before the heat can carry it off.
-    first, turn = window.done < 2 * length, window.done // length % chains
-    homes = cold[:MOST_MODES, 0]
-    replicas = jnp.stack([cold[turn, -1], warm[turn, 0], warm[turn, -1]])
-    starts = jnp.concatenate([replicas, homes])
-    visits = jnp.where(first, len(starts), len(replicas))
-    scouts = jnp.minimum(-(-int(_SCOUTS / _SEARCHING) * length // window.total), 3 * length)
-    work = jnp.where(searching, jnp.stack([visits, scouts]), 0)
-    return ladder.replace(atlas=search(target, ladder.atlas, take(seeds, (0, 0)), starts, *work))
+    starts, seen = cold[:MOST_MODES, 0], replicas.reshape(-1, 3, size)
+    rows = jnp.concatenate([starts, *seen[:: -(-len(seen) // _SIGHTINGS)].swapaxes(0, 1)])
+    visits = jnp.where(window.done < 2 * length, len(starts), 0)
+    share = jnp.minimum(length / _SEARCHING / window.total.astype(target.dtype), 1 / 8)
+    rays, patience = share * thorough_rays(target), jnp.where(searching, 2, 0)
+    seed = Stream(take(seeds, (0, 0)), CHECKING, target.dtype).seed()
+    return ladder.replace(atlas=search(target, ladder.atlas, seed, rows, visits, rays, patience))

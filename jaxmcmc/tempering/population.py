@@ -1,6 +1,6 @@
 """Moving a population of particles with a kernel, at one temperature."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -8,12 +8,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxmcmc.core.arrays import PyTree, take
+from jaxmcmc.core.arrays import PyTree, select, take
+from jaxmcmc.core.lanes import in_batches
 from jaxmcmc.core.noise import WARMING, Seed, Stream, chain_seeds
 from jaxmcmc.core.struct import Struct
+from jaxmcmc.core.target import Point
+from jaxmcmc.drivers.batching import lanes
 from jaxmcmc.drivers.job import Job
-from jaxmcmc.drivers.phases import begin_chains, make_schedule, warm_up
+from jaxmcmc.drivers.phases import make_schedule, warm_up
 from jaxmcmc.problems import Flags, Problem, find_problems
+from jaxmcmc.tempering.lockstep import Lockstep
 from jaxmcmc.tempering.path import value_after
 
 MOST_MOVES = 512
@@ -25,7 +29,6 @@ class Mixing(Struct):
 
     moves: Any
     """By each particle."""
-    particles: Any
     faults: dict[str, Any]
     mixed: Any
 
@@ -38,75 +41,94 @@ class Mixing(Struct):
             return kernel.move(target, noise, kernel.locate(target, value), tuning)[1].faults
 
         zero, kinds = jnp.int32(0), jax.eval_shape(faults, job, job.target.template)
-        return cls(zero, zero, dict.fromkeys(kinds, zero), jnp.asarray(False))
+        return cls(zero, dict.fromkeys(kinds, zero), jnp.asarray(False))
 
-    def problems(self) -> Iterator[Problem]:
+    def problems(self, particles: int) -> Iterator[Problem]:
         """Its faults, in the words that they would have in one long chain."""
         tally = {"": self.faults | {"accepted": None}}
-        flags = Flags(tally, True, None, None, {}, int(self.moves) * int(self.particles))
+        flags = Flags(tally, True, None, None, {}, int(self.moves) * particles)
         return find_problems(None, flags, np.ones(1, bool), False, False)
 
 
-def over_particles(
-    function: Callable[..., PyTree], batch: int, ragged: bool = False
-) -> Callable[..., PyTree]:
-    """Like `vmap`, in bounded memory."""
-    size = None if ragged else batch
-    return lambda *stacked: lax.map(lambda each: function(*each), stacked, batch_size=size)
+class _Progress(Struct):
+    """How far one stage's particles are from where they began, in each column of `_table`."""
+
+    moves: jax.Array
+    needed: jax.Array
+    """The moves that took them far enough; more than MOST_MOVES until then."""
+    rise: jax.Array
+    distance: jax.Array
+    """When the moves last doubled: the mean gain in density, and each mean squared step."""
+    drifting: jax.Array
+
+    def after(self, steps: jax.Array, variance: jax.Array) -> "_Progress":
+        moves = self.moves + 1
+        doubled = moves & (moves - 1) == 0
+        rise, distance = jnp.mean(steps[:, -1]), jnp.mean(lax.optimization_barrier(steps**2), 0)
+        # Independent draws are twice the variance apart. Separated modes stall sooner.
+        far = (distance >= variance) | doubled & (distance < 1.25 * self.distance)
+        far = jnp.all(far) & jnp.any(distance > 0)
+        # A mean density that still changes shows that the particles had missed some of the mass.
+        drifting = (rise - self.rise) ** 2 * len(steps) > 5 * distance[-1]
+        old = self.rise, self.distance, self.drifting
+        needed = jnp.where(far, jnp.minimum(self.needed, moves), self.needed)
+        return _Progress(moves, needed, *select(doubled, (rise, distance, drifting), old))
 
 
-def retune(job: Job, seed: Seed, values: PyTree, tuning: PyTree) -> PyTree:
-    """A short warm-up on copies of a few particles, since its steps need not be invariant."""
-    if not job.tuner:
-        return tuning
-    particles = len(jax.tree.leaves(values)[0])
-    pilots = take(values, (2 * np.arange(_PILOTS) + 1) * particles // (2 * _PILOTS))
-    steps = _PILOT_ROUNDS * job.tuner.round_length(job.target)
-    schedule, seeds = (
-        make_schedule(job, _PILOTS, 1, 1, steps, False),
-        chain_seeds(seed, WARMING, _PILOTS),
-    )
-    return warm_up(job, schedule, seeds, begin_chains(job, pilots)[0], tuning)[1]
-
-
-def mix(job: Job, seed: Seed, values: PyTree, tuning: PyTree, each: Any) -> tuple[PyTree, Mixing]:
-    """Double the number of moves until the particles get no farther from where they were."""
+def mix(
+    job: Job, seed: Seed, values: PyTree, tuning: PyTree, mixing: Mixing, last: Any, width: int
+) -> tuple[PyTree, PyTree, Mixing]:
+    """Tune the kernel, and move the particles until they have half forgotten their start."""
     kernel, target = job.kernel, job.target
-    starts = each(lambda value: kernel.locate(target, value))(values)
+    if job.ragged:
+        width = lanes(job, width)
+    starts = in_batches(lambda value: kernel.locate(target, value), width)(values)
+    origin = _table(starts, target.dtype)
+    numbers, variance = jnp.arange(len(origin), dtype=jnp.int32), jnp.var(origin, axis=0)
 
-    def table(x: PyTree) -> jax.Array:
-        columns = [leaf.reshape(len(leaf), -1).astype(target.dtype) for leaf in jax.tree.leaves(x)]
-        return jnp.concatenate(columns, axis=1)
-
-    origin = table(starts.x)
-    numbers, variance = jnp.arange(len(origin)), jnp.var(origin, axis=0)
-
-    def move_all(index: jax.Array, state: PyTree) -> PyTree:
-        own = Stream(seed, index, target.dtype).seed()
+    def move_all(state: PyTree) -> PyTree:
+        progress, points, tuning, faults = state
+        own = Stream(seed, progress.moves, target.dtype).fork()
 
         def move(number: jax.Array, point: PyTree) -> PyTree:
-            noise = kernel.noise(target, Stream(own, number, target.dtype), tuning)
-            point, info = kernel.move(target, noise, point, tuning)
-            return point, info.faults
+            stream = Stream(*lax.optimization_barrier((own, number)), target.dtype)
+            return kernel.move(target, kernel.noise(target, stream, tuning), point, tuning)
 
-        points, faults = each(move, ragged=job.ragged)(numbers, state[0])
-        return points, {
-            kind: n + jnp.sum(faults[kind], dtype=n.dtype) for kind, n in state[1].items()
-        }
-
-    def double(state: PyTree) -> PyTree:
-        points, mixing, before = state
-        moves = jnp.maximum(2 * mixing.moves, 1)
-        points, faults = lax.fori_loop(mixing.moves, moves, move_all, (points, mixing.faults))
-        # Independent draws are twice the variance apart. Separated modes stall sooner.
-        distance = jnp.mean((table(points.x) - origin) ** 2, axis=0)
-        mixed = (distance > 1.4 * variance) | (distance < 1.25 * before) | (variance == 0)
-        mixed = jnp.all(mixed) & jnp.any(distance > 0)
-        return points, Mixing(moves, jnp.int32(len(origin)), faults, mixed), distance
+        points, infos = in_batches(move, width, job.ragged)(numbers, points)
+        if isinstance(kernel, Lockstep):
+            tuning = kernel.steer(points, tuning, infos)
+        faults = jax.tree.map(lambda n, new: n + jnp.sum(new, dtype=n.dtype), faults, infos.faults)
+        steps = _table(points, target.dtype) - origin
+        return progress.after(steps, variance), points, tuning, faults
 
     def unfinished(state: PyTree) -> jax.Array:
-        return ~state[1].mixed & (state[1].moves < MOST_MOVES)
+        moves, needed = state[0].moves, state[0].needed
+        # The last stage makes the draws. The slower it mixes, the slower the tails that it hides.
+        short = moves < jnp.where(last, needed * (2 + needed // 4), needed)
+        return (short | state[0].drifting) & (moves < MOST_MOVES) & ~mixing.mixed
 
-    ends, mixing, _ = lax.while_loop(unfinished, double, (starts, Mixing.empty(job), 0 * variance))
-    values = each(lambda *own: value_after(kernel, target, *own))(values, starts, ends)
-    return values, mixing
+    zeros, never = jnp.zeros_like(variance), jnp.int32(MOST_MOVES + 1)
+    progress = _Progress(mixing.moves, never, zeros[0], zeros, jnp.asarray(False))
+    first = progress, starts, _retuned(job, seed, starts, tuning), mixing.faults
+    progress, ends, tuning, faults = lax.while_loop(unfinished, move_all, first)
+    values = in_batches(lambda *own: value_after(kernel, target, *own), width)(values, starts, ends)
+    mixed = (progress.needed < never) & ~progress.drifting
+    return values, tuning, Mixing(progress.moves, faults, mixed)
+
+
+def _table(points: Point, dtype: Any) -> jax.Array:
+    """A row for each particle: its coordinates and its density."""
+    leaves = jax.tree.leaves((points.x, points.lp))
+    return jnp.concatenate([x.reshape(len(x), -1).astype(dtype) for x in leaves], axis=1)
+
+
+def _retuned(job: Job, seed: Seed, points: Point, tuning: PyTree) -> PyTree:
+    if isinstance(job.kernel, Lockstep):
+        return job.kernel.fit(points, tuning)
+    if not job.tuner:
+        return tuning
+    # Any other kernel warms up on copies of a few particles, since that need not be invariant.
+    pilots = take(points, (2 * np.arange(_PILOTS) + 1) * len(points.lp) // (2 * _PILOTS))
+    steps = _PILOT_ROUNDS * job.tuner.round_length(job.target)
+    schedule = make_schedule(job, _PILOTS, 1, 1, steps, False)
+    return warm_up(job, schedule, chain_seeds(seed, WARMING, _PILOTS), pilots, tuning)[1]

@@ -1,7 +1,6 @@
 """Sequential Monte Carlo, with adaptive tempering."""
 
 import functools
-import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -13,25 +12,31 @@ from jax import lax
 from jaxmcmc.core.arrays import PyTree, bytes_of, select, take
 from jaxmcmc.core.inputs import as_data, count, require_memory
 from jaxmcmc.core.kernel import Kernel, cast
-from jaxmcmc.core.noise import CHECKING, STARTING, Seed, Stream
+from jaxmcmc.core.lanes import in_batches
+from jaxmcmc.core.noise import STARTING, Seed, Stream, chain_seeds
 from jaxmcmc.core.shards import shardwise
 from jaxmcmc.core.struct import Struct, is_valid
 from jaxmcmc.core.target import Target
 from jaxmcmc.drivers.job import Job, make_job
+from jaxmcmc.drivers.programs import _compiler_options
+from jaxmcmc.importance.batches import batch_width
 from jaxmcmc.importance.result import ImportanceResult, fault_problems
 from jaxmcmc.importance.weigher import MAX_PROPOSALS, Weigher, blame_data, spoil, weighing
-from jaxmcmc.importance.weights import normalise, resample, shuffle
+from jaxmcmc.importance.weights import effective_size, normalise, resample, shuffled
+from jaxmcmc.kernels.auto import Auto
 from jaxmcmc.modes.atlas import Atlas
 from jaxmcmc.modes.bridge import optimal_bridge
-from jaxmcmc.modes.search import MOST_EFFORT, THOROUGH_SIZE, search, surprises
+from jaxmcmc.modes.search import THOROUGH_SIZE, search, thorough_rays
 from jaxmcmc.problems import Problem, warn
+from jaxmcmc.tempering.evidence import PathEvidence
+from jaxmcmc.tempering.lockstep import Lockstep
 from jaxmcmc.tempering.path import require_temperable, tempered, tilt
-from jaxmcmc.tempering.population import MOST_MOVES, Mixing, mix, over_particles, retune
+from jaxmcmc.tempering.population import MOST_MOVES, Mixing, mix
 
 MOST_STAGES = 1000
 _KEPT = 0.6
 """Each stage's weights keep this share of the particles' effective number."""
-_JUMPS, _JUMP_TRIES = 3, 7
+_SIGHTINGS, _JUMP_TRIES = 384, 7
 _ENOUGH = 100
 
 
@@ -87,7 +92,7 @@ class SMCResult(ImportanceResult):
                 f"Poor mixing: the last stage's moves, of {MOST_MOVES} at most, left the particles "
                 "near where they were. Use a kernel that tunes itself, or reparameterise.",
             )
-        yield from self.mixing.problems()
+        yield from self.mixing.problems(particles)
 
 
 def smc(
@@ -112,7 +117,8 @@ def smc(
         proposal: A distribution from `mc.dist`, another object with `sample(key)` and
             `log_prob(x)`, or a pytree of them. It should cover every mode, as a prior does.
         particles: How many, which is also the number of draws.
-        kernel: How particles move. It is tuned again at each stage.
+        kernel: How particles move. It is tuned again at each stage. By default they follow
+            Hamiltonian trajectories, which are tuned on the whole population.
         data: A pytree for the user's functions. New values do not compile again.
         constraints: Leaves from `mc.constraints`, arranged like the position; the rest are real.
         dtype: float64 by default at the top level, and the caller's precision under a trace.
@@ -124,11 +130,14 @@ def smc(
     with weighing(key, logdensity, proposal, data, dtype, settings) as (weigher, top_level):
         template, dtype = weigher.template, weigher.dtype
         job = make_job(logdensity, template, kernel, as_data(data, dtype), constraints, dtype=dtype)
+        if kernel is None and isinstance(job.kernel, Auto):
+            job = job.replace(kernel=Lockstep())
         require_temperable(job.kernel, job.target, weigher.law, "smc")
         if not top_level:
-            return _smc(job, weigher, particles)
+            return _program()(job, weigher, particles)
         require_memory(particles * (8 * bytes_of(template) + 96), "Use fewer particles.")
-        result = jax.tree.map(lambda x: np.asarray(x)[()], _smc(job, weigher, particles))
+        result = _program(**_compiler_options(job))(job, weigher, particles)
+        result = jax.tree.map(lambda x: np.asarray(x)[()], result)
         if not result.ess:
             raise ValueError(result.problems[-1] + blame_data(data))
     warn(result.problems)
@@ -139,133 +148,145 @@ class _Stage(Struct):
     """Equally weighted particles at `beta`, and what was gathered on the way."""
 
     values: PyTree
-    tilts: jax.Array
     beta: jax.Array
     number: jax.Array
-    log_evidence: jax.Array
-    variance: jax.Array
+    evidence: PathEvidence
     ess: jax.Array
+    faults: jax.Array
     tuning: PyTree
-    atlas: Atlas | None
     mixing: Mixing
+    sightings: PyTree
+    """A few particles from all along the path, for the mode search."""
 
 
-@functools.partial(jax.jit, static_argnums=2)
-@shardwise
+@functools.cache
+def _program(**options: Any) -> Callable[..., SMCResult]:
+    """Only the top level can give the compiler options."""
+    return jax.jit(shardwise(_smc), static_argnums=2, compiler_options=options or None)
+
+
 def _smc(job: Job, weigher: Weigher, particles: int) -> SMCResult:
     target, law, dtype = job.target, weigher.law, weigher.dtype
-    seed, numbers = weigher.reseeded(STARTING).seed, jnp.arange(particles, dtype=jnp.int32)
-    batch = weigher.batch_size(particles)
-    each = functools.partial(over_particles, batch=batch)
-    weigh = jax.jit(each(lambda value: tilt(target, law, value)))
+    numbers = jnp.arange(particles, dtype=jnp.int32)
+    seeds = chain_seeds(weigher.seed, STARTING, MOST_STAGES + 3)
+    searching, jumping, shuffling = (take(seeds, MOST_STAGES + index) for index in range(3))
+    width = batch_width(weigher, target.size)
 
     def advance(stage: _Stage) -> _Stage:
-        stream = Stream(seed, stage.number, dtype)
-        gap = _next_gap(stage.tilts, 1 - stage.beta)
+        own = take(seeds, stage.number)
+        tilts, lps = in_batches(lambda value: tilt(target, law, value), width)(stage.values)
+        faults = jnp.sum(jnp.stack([jnp.isnan(lps), lps == jnp.inf]), axis=1, dtype=jnp.int32)
+        gap = _next_gap(tilts, 1 - stage.beta)
         beta = jnp.where(gap < 1 - stage.beta, stage.beta + gap, 1)
-        weights, log_total = normalise(gap * stage.tilts)
-        ess = _ess(weights)
-        values = take(stage.values, resample(stream.seed(), 0, weights, particles))
+        weights, log_total = normalise(gap * tilts)
+        picks, ess = resample(own, 0, weights, particles), effective_size(weights)
         rung = job.replace(target=tempered(target, law, beta))
-        tuning = retune(rung, stream.seed(), values, stage.tuning)
-        values, mixing = mix(rung, stream.seed(), values, tuning, each)
-        stage = _Stage(
+        unmoved = first.mixing.replace(mixed=ess == 0)  # with no weight, moves would be wasted
+        values = take(stage.values, picks)
+        values, tuning, mixing = mix(rung, own, values, stage.tuning, unmoved, beta == 1, width)
+        return _Stage(
             values,
-            weigh(values)[0],
             beta,
             stage.number + 1,
-            stage.log_evidence + log_total - math.log(particles),
-            stage.variance + jnp.maximum(1 / ess - 1 / particles, 0),
+            stage.evidence.after(weights, log_total, picks),
             jnp.minimum(stage.ess, ess),
+            jnp.where(stage.number == 0, faults, stage.faults),
             tuning,
-            stage.atlas,
             mixing,
+            _sighted(stage.sightings, values, stage.number),
         )
-        return stage.replace(atlas=stage.atlas and _search(target, stage, stream, batch))
 
     def unfinished(stage: _Stage) -> jax.Array:
         return (stage.beta < 1) & (stage.number < MOST_STAGES) & (stage.ess > 0)
 
-    values = each(lambda number: cast(weigher.draw(number), target))(numbers)
-    (tilts, lps), zero = weigh(values), jnp.zeros((), dtype)
-    alive = jnp.sum(jnp.isfinite(tilts), dtype=dtype)
-    learnt = job.kernel.init(target), Atlas.empty(target), Mixing.empty(job)
-    last = lax.while_loop(
-        unfinished, advance, _Stage(values, tilts, zero, jnp.int32(0), zero, zero, alive, *learnt)
+    values = in_batches(lambda number: cast(weigher.draw(number), target), width)(numbers)
+    first = _Stage(
+        values,
+        beta=jnp.zeros((), dtype),
+        number=jnp.int32(0),
+        evidence=PathEvidence.empty(particles, dtype),
+        ess=jnp.asarray(particles, dtype),
+        faults=jnp.zeros(2, jnp.int32),
+        tuning=job.kernel.init(target),
+        mixing=Mixing.empty(job),
+        sightings=take(values, slice(_SIGHTINGS)),
     )
-    if last.atlas is not None:
-        last = select(
-            last.atlas.count > 0, _jump(job, weigher.reseeded(CHECKING).seed, last, each), last
-        )
+    last = lax.while_loop(unfinished, advance, first)
+    values, evidence = last.values, (last.evidence.log_ratio, last.evidence.variance)
+    if (atlas := Atlas.empty(target)) is not None:
+        atlas = _survey(target, atlas, searching, last.sightings, particles)
+        values, bridged = _jump(target, atlas, jumping, values, evidence[0], width)
+        evidence = select(bridged[1] < evidence[1], bridged, evidence)
     valid = is_valid(law)
     return SMCResult(
-        spoil(take(last.values, shuffle(seed, numbers)), (last.ess == 0) | ~valid),
-        jnp.where(last.ess > 0, last.log_evidence, -jnp.inf),
+        spoil(take(values, shuffled(shuffling, particles)), (last.ess == 0) | ~valid),
+        jnp.where(last.ess > 0, evidence[0], -jnp.inf),
         valid,
-        jnp.sqrt(last.variance),
+        jnp.sqrt(evidence[1]),
         last.number,
         last.beta,
         last.ess,
-        jnp.sum(jnp.isnan(lps)),
-        jnp.sum(lps == jnp.inf),
+        last.faults[0],
+        last.faults[1],
         last.mixing,
         is_valid(job),
     )
 
 
-def _ess(weights: jax.Array) -> jax.Array:
-    return jnp.sum(weights) ** 2 / jnp.maximum(jnp.sum(weights**2), 1)
-
-
 def _next_gap(tilts: jax.Array, room: jax.Array) -> jax.Array:
     """The longest step in beta that keeps enough of the particles, by bisection on its log."""
     wanted = _KEPT * jnp.sum(jnp.isfinite(tilts), dtype=tilts.dtype)
+    tilts -= jnp.max(tilts)
 
-    def keeps(gap: jax.Array) -> jax.Array:
-        return _ess(normalise(gap * tilts)[0]) >= wanted
+    def halve(index: jax.Array, state: PyTree) -> PyTree:
+        kept, stride = state
+        gap = jnp.where(index == 0, room, kept * jnp.exp(stride))
+        keeps = ~(effective_size(jnp.exp(gap * tilts)) < wanted)
+        return jnp.where(keeps, jnp.minimum(gap, room), kept), stride / 2
 
-    def halve(_: int, ends: jax.Array) -> jax.Array:
-        middle = jnp.mean(ends)
-        return jnp.where(keeps(jnp.exp(middle)), ends.at[0].set(middle), ends.at[1].set(middle))
-
-    ends = jnp.log(jnp.stack([jnp.asarray(jnp.finfo(room.dtype).tiny * 1e3, room.dtype), room]))
-    return jnp.where(keeps(room), room, jnp.exp(lax.fori_loop(0, 16, halve, ends)[0]))
-
-
-def _search(target: Target, stage: _Stage, stream: Stream, batch: int) -> Atlas:
-    """Climb from a few particles, and at the end send out scouts, in proportion to the job."""
-    assert stage.atlas
-    particles, last = len(stage.tilts), stage.beta == 1
-    share = particles / target.size**2  # a climb costs about as much as size² particles' moves
-    visits, due = min(1 + int(share / 8), 2 + particles // 1000, 16), math.ceil(2 / share)
-    picked = take(stage.values, stream.seed((min(particles, batch, 2048),))[0] % particles)
-    rows = jax.vmap(target.unconstrain)(picked)
-    starts = rows[:visits].at[0].set(rows[jnp.argmax(surprises(target, stage.atlas, rows))])
-    climbs = jnp.where(last | (stage.number % due == 0), visits, 0)
-    scouts, effort = min(max(4, int(share)), 300), min(2**10 * particles, MOST_EFFORT)
-    if target.size <= THOROUGH_SIZE:  # however few the particles, since here it can succeed
-        scouts, effort = max(scouts, 12 * target.size**2), MOST_EFFORT
-    return search(
-        target, stage.atlas, stream.seed(), starts, climbs, jnp.where(last, scouts, 0), effort
-    )
+    least = jnp.asarray(jnp.finfo(room.dtype).tiny * 1e3, room.dtype)
+    return lax.fori_loop(0, 17, halve, (least, jnp.log(room) - jnp.log(least)))[0]
 
 
-def _jump(job: Job, seed: Seed, stage: _Stage, each: Any) -> _Stage:
+def _sighted(sightings: PyTree, values: PyTree, stage: jax.Array) -> PyTree:
+    """A third stay draws of the proposal, a third follow the particles, and the rest trail them."""
+
+    def update(old: jax.Array, new: jax.Array) -> jax.Array:
+        slots = lax.broadcasted_iota(jnp.int32, old.shape, 0)
+        fresh = (slots % 3 == 1) | (slots % 3 == 2) & (slots // 3 % 32 >= stage % 32)
+        return jnp.where(fresh, new[:: len(new) // len(old)][: len(old)], old)
+
+    return jax.tree.map(update, sightings, values)
+
+
+def _survey(target: Target, atlas: Atlas, seed: Seed, sightings: PyTree, particles: int) -> Atlas:
+    """Search for modes: thoroughly where that can succeed, and else in proportion to the job."""
+    rays = thorough_rays(target)
+    if target.size > THOROUGH_SIZE:
+        rays = min(rays, 2 * particles)
+    # A climb costs about as much as size² particles' moves.
+    patience = min(1 + particles // target.size**2, 12)
+    return search(target, atlas, seed, jax.vmap(target.unconstrain)(sightings), 0, rays, patience)
+
+
+def _jump(
+    target: Target, atlas: Atlas, seed: Seed, values: PyTree, guess: jax.Array, width: int
+) -> tuple[PyTree, tuple[jax.Array, jax.Array]]:
     """Restore the weights of modes that the heat had starved, and bridge to the evidence."""
-    target, atlas, numbers = job.target, stage.atlas, jnp.arange(len(stage.tilts))
-    assert atlas
+    particles = len(jax.tree.leaves(values)[0])
 
-    def jump_all(values: PyTree, index: jax.Array) -> PyTree:
-        own = Stream(seed, index, target.dtype).seed()
+    def jump_all(state: PyTree) -> PyTree:
+        rounds, values, *_ = state
+        seeds = Stream(seed, rounds, target.dtype).seed((particles,))
+        jumps = in_batches(lambda *own: atlas.jump(target, *own, _JUMP_TRIES), width)(seeds, values)
+        return rounds + 1, jumps.value, jnp.mean(jumps.moved, dtype=target.dtype), jumps.log_weights
 
-        def jump(number: jax.Array, value: PyTree) -> PyTree:
-            return atlas.jump(target, Stream(own, number, target.dtype), value, _JUMP_TRIES)
+    def worthwhile(state: PyTree) -> jax.Array:
+        # The bridge needs a round that began with the weights restored.
+        rounds, _, moved, _ = state
+        return (moved > 0.05) & (rounds < jnp.where(moved > 0.95, 2, 4))
 
-        values, _, log_weights = each(jump)(numbers, values)
-        return values, log_weights
-
-    values, log_weights = lax.scan(jump_all, stage.values, jnp.arange(_JUMPS))
-    drawn, held = log_weights[:, :, 1:].ravel(), log_weights[-1, :, 0]
-    estimate, variance = optimal_bridge(drawn, held, stage.log_evidence)
-    bridged = stage.replace(log_evidence=estimate, variance=variance)
-    return select(variance < stage.variance, bridged, stage).replace(values=values)
+    blank = jnp.full((particles, _JUMP_TRIES + 1), jnp.nan, target.dtype)
+    first = jnp.int32(0), values, (atlas.count > 0).astype(target.dtype), blank
+    _, values, _, log_weights = lax.while_loop(worthwhile, jump_all, first)
+    return values, optimal_bridge(log_weights[:, 1:].ravel(), log_weights[:, 0], guess)
