@@ -141,7 +141,8 @@ class Jumps(mc.Kernel):
         blank = jax.tree.map(lambda x: x[0], atlas.modes)
         for centre, scale, log_mass in (0.0, 0.4, 0.0), (2.0, 1.5, -2.0):
             metric = blank.metric.replace(scale=scale * blank.metric.scale)
-            atlas = atlas.including(Mode.of(blank.centre + centre, metric, log_mass))
+            mode = Mode.of(blank.centre + centre, metric)
+            atlas = atlas.including(mode.replace(log_mass=log_mass, tail=0.3))
         value = atlas.jump(target, noise, self.value(target, point.x), 3).value
         return self.locate(target, value), mc.Info(jnp.asarray(True), {}, {})
 
@@ -159,7 +160,8 @@ def test_bridges_estimate_the_ratio_and_their_own_error():
     # From N(0, 1) to e^7 N(2, 1), log r is 2x + 5.
     first, second = 2 * rng.normal([[[0]], [[2]]], size=(2, repeats, count)) + 5
     running = jax.jit(lambda a, b: Bridge.of(a[..., None], b).summed(1).estimate(count))
-    for estimator in running, jax.jit(jax.vmap(lambda a, b: optimal_bridge(a, b, 0.0))):
+    optimal = jax.jit(jax.vmap(lambda a, b: optimal_bridge(a, b, 0.0, jnp.arange(count))))
+    for estimator in running, optimal:
         estimates, variances = map(np.asarray, estimator(first, second))
         assert abs(estimates.mean() - 7) < 4 * estimates.std() / repeats**0.5
         assert variances.mean() == pytest.approx(estimates.var(), rel=4 * (2 / repeats) ** 0.5)

@@ -26,17 +26,31 @@ class Mode(Struct):
     metric: Metric
     log_volume: jax.Array
     log_mass: jax.Array
+    tail: jax.Array
+    """The share of its proposals that are Cauchy draws, which free a point in a heavy tail."""
 
     @classmethod
-    def of(cls, centre: jax.Array, metric: Metric, log_mass: Any = -math.inf) -> "Mode":
+    def of(cls, centre: jax.Array, metric: Metric) -> "Mode":
+        """With no mass yet."""
         widths = jnp.concatenate([metric.scale * math.sqrt(2 * math.pi), metric.stretch])
-        return cls(centre, metric, jnp.sum(jnp.log(widths)), jnp.asarray(log_mass, centre.dtype))
+        zero = jnp.zeros((), centre.dtype)
+        return cls(centre, metric, jnp.sum(jnp.log(widths)), zero - jnp.inf, zero)
 
     def place(self, normal: jax.Array) -> jax.Array:
         return self.centre + self.metric.colour(normal)
 
     def log_prob(self, x: jax.Array) -> jax.Array:
         return -self.metric.whitened_square(x - self.centre) / 2 - self.log_volume
+
+    def propose(self, uniform: jax.Array, normals: jax.Array) -> jax.Array:
+        """From one more normal than it has dimensions."""
+        return self.place(normals[1:] / jnp.where(uniform < self.tail, normals[0], 1))
+
+    def log_proposal(self, x: jax.Array) -> jax.Array:
+        square, power = self.metric.whitened_square(x - self.centre), (len(x) + 1) / 2
+        constant = math.lgamma(power) + power * math.log(2) - math.log(2 * math.pi) / 2
+        cauchy = jnp.log(self.tail) + constant - power * jnp.log1p(square)
+        return jnp.logaddexp(jnp.log1p(-self.tail) - square / 2, cauchy) - self.log_volume
 
 
 class Jump(NamedTuple):
@@ -72,12 +86,13 @@ class Atlas(Struct):
         modes = jax.tree.map(lambda old, new: old.at[slot].set(new), self.modes, mode)
         return Atlas(modes, jnp.minimum(self.count + 1, MOST_MODES))
 
-    def log_density(self, x: jax.Array, log_weights: Any = None) -> jax.Array:
-        """Of the mixture. With the masses as its weights, it approximates the target's own."""
-        log_weights = self.modes.log_mass if log_weights is None else log_weights
+    def log_density(self, x: jax.Array) -> jax.Array:
+        """An approximation of the target's own."""
+        return self._mixed(self.modes.log_mass, Mode.log_prob, x)
 
+    def _mixed(self, log_weights: jax.Array, log_prob: Any, x: jax.Array) -> jax.Array:
         def add(index: jax.Array, total: jax.Array) -> jax.Array:
-            return jnp.logaddexp(total, log_weights[index] + take(self.modes, index).log_prob(x))
+            return jnp.logaddexp(total, log_weights[index] + log_prob(take(self.modes, index), x))
 
         return lax.fori_loop(0, self.count, add, jnp.full_like(x[0], -jnp.inf))
 
@@ -90,16 +105,16 @@ class Atlas(Struct):
         # The first turn only weighs the start, so that the density is compiled once.
         def turn(state: PyTree, index: jax.Array) -> PyTree:
             stream = Stream(*lax.optimization_barrier((seed, index)), target.dtype)
-            noise = stream.uniform((2,)), stream.normal((target.size,))
-            (pick, toss), normal = lax.optimization_barrier(noise)
+            noise = stream.uniform((3,)), stream.normal((target.size + 1,))
+            (pick, kind, toss), normals = lax.optimization_barrier(noise)
 
             def place(mode: jax.Array, state: PyTree) -> PyTree:
-                x = jnp.where(state[1] >= 0, take(self.modes, mode).place(normal), state[0])
-                return x, state[1] - jnp.exp(log_shares[mode])
+                x = take(self.modes, mode).propose(kind, normals)
+                return jnp.where(state[1] >= 0, x, state[0]), state[1] - jnp.exp(log_shares[mode])
 
             x = lax.fori_loop(0, jnp.where(index > 0, self.count, 0), place, (start, pick))[0]
             point = target.evaluate(x)
-            log_weight = point.logdensity - self.log_density(x, log_shares)
+            log_weight = point.logdensity - self._mixed(log_shares, Mode.log_proposal, x)
             taken = (index == 0) | (jnp.log(toss) < log_weight - state[2]) & (log_weight < jnp.inf)
             return select(taken, (x, point.lp, log_weight, index > 0), state), log_weight
 

@@ -60,9 +60,12 @@ class Bridge(Struct):
 
 
 def optimal_bridge(
-    at_first: jax.Array, at_second: jax.Array, guess: jax.Array
+    at_first: jax.Array, at_second: jax.Array, guess: jax.Array, families: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
-    """The most precise log ratio and its variance, where every draw's log r is at hand."""
+    """The most precise log ratio and its variance, where every draw's log r is at hand.
+
+    The second law's draws need be independent only of those in other `families`.
+    """
     odds = math.log(len(at_second) / len(at_first))
 
     def terms(log_ratio: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -74,5 +77,6 @@ def optimal_bridge(
         return log_ratio + jnp.log(jnp.sum(first) / jnp.sum(second))
 
     estimate = jax.lax.fori_loop(0, 12, refine, guess)
-    first, second = (jnp.var(x) / jnp.mean(x) ** 2 / len(x) for x in terms(estimate))
-    return estimate, first + second
+    first, second = (x / jnp.sum(x) - 1 / len(x) for x in terms(estimate))
+    pooled = jax.ops.segment_sum(second, families, len(second))
+    return estimate, jnp.sum(first**2) + jnp.maximum(jnp.sum(second**2), jnp.sum(pooled**2))

@@ -75,5 +75,8 @@ def climb(target: Target, atlas: Atlas, start: Mode, seed: Seed) -> tuple[Atlas,
     matters = log_mass > jnp.max(masses) - _NEGLIGIBLE
     # A negligible mode is kept too, if it is real, or it would surprise the search for ever.
     kept = (log_mass > jnp.min(masses)) & (matters | apart & (patience == 0))
-    atlas = lax.cond(kept, atlas.including, lambda _: atlas, mode.replace(log_mass=log_mass))
+    # The worse the normal fits, the more the weights of its own draws vary.
+    misfit = len(rows) * jnp.sum(weights**2) / jnp.sum(weights) ** 2 - 1
+    mode = mode.replace(log_mass=log_mass, tail=jnp.clip(misfit, 1e-3, 0.2))
+    atlas = lax.cond(kept, atlas.including, lambda _: atlas, mode)
     return atlas, kept & matters & apart

@@ -47,7 +47,7 @@ class _Search(Struct):
     trip: jax.Array
     """Batches of rays: in all, and for the next scout."""
     misses: jax.Array
-    """How often the atlas was a poor guide, since the last new mode."""
+    """Since the last new mode: visits to rows, and scouts to whom the atlas was a poor guide."""
     bar: jax.Array
     """The surprise that a climb takes. It rises above rare ones that led nowhere."""
 
@@ -57,7 +57,7 @@ def search(
 ) -> Atlas:
     """Climb from the first `visits` unconstrained `rows`, then from surprises among rows and rays.
 
-    It ends when the `rays` are used up, or the atlas has been a poor guide `patience` times.
+    Each kind is given up after `patience` misses in a row, and the `rays` once they are used up.
     """
     size, dtype = target.size, target.dtype
     width = batch_width(target, size, 1024 if size <= THOROUGH_SIZE else None)
@@ -65,6 +65,7 @@ def search(
     inside = heights[:, None] > -jnp.inf
     ends = jnp.max(jnp.where(inside, jnp.stack([rows, -rows]), -jnp.inf), axis=1)
     region = (ends[0] - ends[1]) / 2, (ends[0] + ends[1]) / 5
+    patience = jnp.asarray(patience, jnp.int32)
     batches = (jnp.asarray(rays, jnp.int32) + width - 1) // width
 
     def take_turn(state: _Search) -> _Search:
@@ -72,8 +73,10 @@ def search(
         surprises = _surprise(atlas, state.heights, jax.vmap(atlas.log_density)(rows))
         leads = jnp.where((surprises > _STRONG) | (atlas.count == 0), state.heights, -jnp.inf)
         row = jnp.where(state.turn < visits, state.turn, jnp.argmax(leads))
-        idle = (state.left <= 0) | (atlas.count == 0)
-        visiting = (state.turn < visits) | (leads[row] > -jnp.inf) & (idle | (state.turn % 2 == 0))
+        hopeful = state.misses < patience
+        idle = (state.left <= 0) | (atlas.count == 0) | ~hopeful[1]
+        visiting = hopeful[0] & (leads[row] > -jnp.inf) & (idle | (state.turn % 2 == 0))
+        visiting |= state.turn < visits
         trip, home = jnp.where(visiting | idle, 0, state.trip), _home(atlas, own)
         surprise, x, explained = _scout(target, atlas, home, region, own, trip, width)
         surprise, x = select(visiting, (jnp.ones_like(surprise), rows[row]), (surprise, x))
@@ -85,25 +88,25 @@ def search(
 
         climbing = surprise > state.bar
         atlas, found = lax.cond(climbing, explore, lambda: (atlas, jnp.asarray(False)))
-        poor = visiting | (explained < jnp.where(surprise > _STRONG, 0.8, 0.1))
-        missed, misled = poor & (state.turn >= visits), climbing & ~found & ~poor
+        poor = ~visiting & (explained < jnp.where(surprise > _STRONG, 0.8, 0.1))
+        missed = jnp.stack([visiting & (state.turn >= visits), poor])
+        misled = climbing & ~found & ~visiting & ~poor
         return _Search(
             atlas,
             state.heights.at[row].add(jnp.where(visiting, -jnp.inf, 0)),
             jnp.where(idle & ~visiting, last_turn, state.turn + 1),
             state.left - trip,
-            # Scouts go on longer trips only while the atlas proves a good guide.
-            jnp.minimum(state.trip + jnp.where(missed, 0, trip), batches // 16 + 1),
+            jnp.minimum(state.trip + jnp.where(poor, 0, trip), longest),
             jnp.where(found, 0, state.misses + missed.astype(jnp.int32)),
             jnp.where(misled, jnp.minimum(1.2 * surprise, 0.9), state.bar),
         )
 
-    def going(state: _Search) -> jax.Array:
-        return (state.turn < last_turn) & (state.misses < patience)
-
-    zero, last_turn = jnp.int32(0), 6 * MOST_MODES
-    first = _Search(atlas, heights, zero, batches, zero + 1, zero, jnp.asarray(_FAINT, dtype))
-    return lax.while_loop(going, take_turn, first).atlas
+    # Where rays are costly, scouts go on long trips only while the atlas proves a good guide.
+    longest = batches // jnp.maximum(patience, 1) + 1
+    trip = longest if size < THOROUGH_SIZE else longest // 8 + 1
+    last_turn, bar = 6 * MOST_MODES, jnp.asarray(_FAINT, dtype)
+    first = _Search(atlas, heights, jnp.int32(0), batches, trip, jnp.zeros(2, jnp.int32), bar)
+    return lax.while_loop(lambda s: (s.turn < last_turn) & (patience > 0), take_turn, first).atlas
 
 
 def _surprise(atlas: Atlas, actual: jax.Array, expected: jax.Array) -> jax.Array:
@@ -162,9 +165,10 @@ def _scout(
         actual = lax.map(lambda r: target.evaluate(home.centre + r * step).logdensity, radii)
         surprises = _surprise(atlas, actual, expected)
         explained = jnp.mean(jnp.abs(surprises) < _STRONG, dtype=dtype)
-        # Heavy tails surprise everywhere. A rise where a fall is expected says more.
-        rises = jnp.pad((jnp.diff(actual) > 0) & (jnp.diff(expected) < 0), (1, 0))
-        surprises = lax.optimization_barrier(surprises + (rises & (surprises > 0)).astype(dtype))
+        # Where the atlas fits the tails badly, all is surprising. A peak along the ray says more.
+        beside = jnp.maximum(actual[:-2], actual[2:])
+        peaks = jnp.minimum(jnp.pad(_surprise(atlas, actual[1:-1], beside), 1), jnp.abs(surprises))
+        surprises = lax.optimization_barrier(jnp.where(peaks > _FAINT, 1 + peaks, surprises))
         best = jnp.max(surprises)
         return best, home.centre + jnp.max(jnp.where(surprises == best, radii, 0)) * step, explained
 

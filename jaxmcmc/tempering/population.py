@@ -59,7 +59,8 @@ class _Progress(Struct):
     rise: jax.Array
     distance: jax.Array
     """When the moves last doubled: the mean gain in density, and each mean squared step."""
-    drifting: jax.Array
+    drift: jax.Array
+    """How many standard errors the last doubling changed the mean density by."""
 
     def after(self, steps: jax.Array, variance: jax.Array) -> "_Progress":
         moves = self.moves + 1
@@ -68,11 +69,10 @@ class _Progress(Struct):
         # Independent draws are twice the variance apart. Separated modes stall sooner.
         far = (distance >= variance) | doubled & (distance < 1.25 * self.distance)
         far = jnp.all(far) & jnp.any(distance > 0)
-        # A mean density that still changes shows that the particles had missed some of the mass.
-        drifting = (rise - self.rise) ** 2 * len(steps) > 5 * distance[-1]
-        old = self.rise, self.distance, self.drifting
+        drift = jnp.abs(rise - self.rise) * lax.rsqrt(distance[-1] / len(steps))
+        old = self.rise, self.distance, self.drift
         needed = jnp.where(far, jnp.minimum(self.needed, moves), self.needed)
-        return _Progress(moves, needed, *select(doubled, (rise, distance, drifting), old))
+        return _Progress(moves, needed, *select(doubled, (rise, distance, drift), old))
 
 
 def mix(
@@ -105,14 +105,15 @@ def mix(
         moves, needed = state[0].moves, state[0].needed
         # The last stage makes the draws. The slower it mixes, the slower the tails that it hides.
         short = moves < jnp.where(last, needed * (2 + needed // 4), needed)
-        return (short | state[0].drifting) & (moves < MOST_MOVES) & ~mixing.mixed
+        # A mean density that still changes shows that the particles had missed some of the mass.
+        return (short | (state[0].drift > 2)) & (moves < MOST_MOVES) & ~mixing.mixed
 
     zeros, never = jnp.zeros_like(variance), jnp.int32(MOST_MOVES + 1)
-    progress = _Progress(mixing.moves, never, zeros[0], zeros, jnp.asarray(False))
+    progress = _Progress(mixing.moves, never, zeros[0], zeros, zeros[0])
     first = progress, starts, _retuned(job, seed, starts, tuning), mixing.faults
     progress, ends, tuning, faults = lax.while_loop(unfinished, move_all, first)
     values = in_batches(lambda *own: value_after(kernel, target, *own), width)(values, starts, ends)
-    mixed = (progress.needed < never) & ~progress.drifting
+    mixed = (progress.needed < never) & ~(progress.drift > 3.5)
     return values, tuning, Mixing(progress.moves, faults, mixed)
 
 

@@ -178,7 +178,7 @@ def _smc(job: Job, weigher: Weigher, particles: int) -> SMCResult:
         faults = jnp.sum(jnp.stack([jnp.isnan(lps), lps == jnp.inf]), axis=1, dtype=jnp.int32)
         gap = _next_gap(tilts, 1 - stage.beta)
         beta = jnp.where(gap < 1 - stage.beta, stage.beta + gap, 1)
-        weights, log_total = normalise(gap * tilts)
+        weights = normalise(gap * tilts)[0]
         picks, ess = resample(own, 0, weights, particles), effective_size(weights)
         rung = job.replace(target=tempered(target, law, beta))
         unmoved = first.mixing.replace(mixed=ess == 0)  # with no weight, moves would be wasted
@@ -188,7 +188,7 @@ def _smc(job: Job, weigher: Weigher, particles: int) -> SMCResult:
             values,
             beta,
             stage.number + 1,
-            stage.evidence.after(weights, log_total, picks),
+            stage.evidence.after(tilts, gap, beta == 1, picks),
             jnp.minimum(stage.ess, ess),
             jnp.where(stage.number == 0, faults, stage.faults),
             tuning,
@@ -215,7 +215,8 @@ def _smc(job: Job, weigher: Weigher, particles: int) -> SMCResult:
     values, evidence = last.values, (last.evidence.log_ratio, last.evidence.variance)
     if (atlas := Atlas.empty(target)) is not None:
         atlas = _survey(target, atlas, searching, last.sightings, particles)
-        values, bridged = _jump(target, atlas, jumping, values, evidence[0], width)
+        values, held, drawn = _jump(target, atlas, jumping, values, width)
+        bridged = optimal_bridge(drawn, held, evidence[0], last.evidence.families)
         evidence = select(bridged[1] < evidence[1], bridged, evidence)
     valid = is_valid(law)
     return SMCResult(
@@ -270,9 +271,12 @@ def _survey(target: Target, atlas: Atlas, seed: Seed, sightings: PyTree, particl
 
 
 def _jump(
-    target: Target, atlas: Atlas, seed: Seed, values: PyTree, guess: jax.Array, width: int
-) -> tuple[PyTree, tuple[jax.Array, jax.Array]]:
-    """Restore the weights of modes that the heat had starved, and bridge to the evidence."""
+    target: Target, atlas: Atlas, seed: Seed, values: PyTree, width: int
+) -> tuple[PyTree, jax.Array, jax.Array]:
+    """Restore the weights of modes that the heat had starved.
+
+    Also returns the log weights against the atlas of the particles, and of the atlas's own draws.
+    """
     particles = len(jax.tree.leaves(values)[0])
 
     def jump_all(state: PyTree) -> PyTree:
@@ -289,4 +293,4 @@ def _jump(
     blank = jnp.full((particles, _JUMP_TRIES + 1), jnp.nan, target.dtype)
     first = jnp.int32(0), values, (atlas.count > 0).astype(target.dtype), blank
     _, values, _, log_weights = lax.while_loop(worthwhile, jump_all, first)
-    return values, optimal_bridge(log_weights[:, 1:].ravel(), log_weights[:, 0], guess)
+    return values, log_weights[:, 0], log_weights[:, 1:].ravel()
