@@ -12,8 +12,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from blackjax.smc.resampling import systematic
-from jax.scipy.stats import norm
-from scipy.special import logsumexp
+from jax.scipy.stats import norm, t
+from scipy.special import gammaln, logsumexp
 from timing import geometric_mean, timed
 
 import jaxmcmc as mc
@@ -27,6 +27,7 @@ FEATURES = RNG.normal(size=(200, 8))
 SIGNS = np.sign(FEATURES @ RNG.normal(size=8) + RNG.logistic(size=200))
 TIMES, ERRORS = np.sort(RNG.uniform(0, 10, 50)), RNG.uniform(0.1, 0.6, 50)
 FLUXES = (4.3 - 0.96 * TIMES) * (1 + 0.5 * RNG.normal(size=50)) + ERRORS * RNG.normal(size=50)
+TWIST = np.linalg.qr(RNG.normal(size=(30, 30)))[0] * np.geomspace(0.5, 3, 30)
 
 
 # These take the array module and any leading axes, so that emcee gets all its walkers at once.
@@ -56,6 +57,32 @@ def two_modes(x):
     """Normalised."""
     first, second = norm.logpdf(x, -4, 0.7).sum(), norm.logpdf(x, 4, 1).sum()
     return jnp.logaddexp(np.log(0.3) + first, np.log(0.7) + second)
+
+
+def skewed(x):
+    """Rotated and scaled logs of gamma variables, normalised."""
+    z = x @ TWIST
+    return jnp.sum(1.5 * z - jnp.exp(z) - gammaln(1.5)) + np.linalg.slogdet(TWIST)[1]
+
+
+def heavy(x):
+    """Normalised."""
+    return t.logpdf(x, 4, 1, np.geomspace(0.2, 1, len(x))).sum()
+
+
+def funnel(x):
+    """Neal's, normalised."""
+    return norm.logpdf(x[0], 0, 3) + norm.logpdf(x[1:], 0, jnp.exp(x[0] / 2)).sum()
+
+
+def chain(x):
+    """A nonlinear autoregression, normalised."""
+    return norm.logpdf(x[0]) + norm.logpdf(x[1:], 1.2 * jnp.sin(x[:-1]), 0.6).sum()
+
+
+def wells(x):
+    """Two overlapping humps in every coordinate, normalised."""
+    return jnp.sum(jnp.logaddexp(norm.logpdf(x, -1, 0.6), norm.logpdf(x, 1, 0.9)) - np.log(2))
 
 
 def ensemble(names, walkers=32, steps=6000, burn=1000):
@@ -138,13 +165,19 @@ def logistic_evidence():
     return logsumexp(logistic(x + z @ root.T, np) - log_q) - np.log(len(z))
 
 
-def smc(names, particles=1000, runs=16):
+def smc(names, particles=1000, runs=32):
     problems = {
         "modes_5": (two_modes, 5, float),
         "modes_20": (two_modes, 20, float),
         "bananas_10": (bananas, 10, float),
         "bananas_40": (bananas, 40, float),
         "logistic": (logistic, 8, logistic_evidence),
+        "skewed_30": (skewed, 30, float),
+        "heavy_40": (heavy, 40, float),
+        "funnel_10": (funnel, 10, float),
+        "chain_50": (chain, 50, float),
+        "wells_6": (wells, 6, float),
+        "wells_60": (wells, 60, float),
     }
     print("Seconds and RMS error in the log evidence; BlackJAX with its best number of moves.")
     print("The ratio is of seconds times squared error: the time for equal error.")

@@ -49,6 +49,25 @@ def test_fewer_walkers_than_dimensions_mix_at_any_conditioning(stretch, expect):
     assert sizes[1] > 0.7 * sizes[0]
 
 
+def test_scales_from_a_millionth_to_a_million_and_a_tight_ball(expect):
+    rng, scales = np.random.default_rng(0), np.geomspace(1e-6, 1e6, 6)
+    mixing = np.linalg.qr(rng.normal(size=(6, 6)))[0] * np.geomspace(1, 1e3, 6)
+    data = {"mean": 3 * scales, "whitener": mixing / scales[:, None]}
+    ball = mc.per_chain(3.1 * scales + 1e-9 * rng.normal(size=(4, 6)))
+    result = mc.sample(KEY, skewed, ball, mc.Ensemble(), data=data, draws=30_000)
+    z = (result.draws - data["mean"]) @ data["whitener"]
+    expect(z, 0)
+    expect(z**2, 1)
+
+
+@pytest.mark.parametrize("scale", [1e-4, 1e4])
+def test_walkers_with_no_warmup_still_move_at_any_scale(scale, expect):
+    data = {"mean": np.full(6, 30.0), "whitener": np.eye(6) / scale}
+    options = {"data": data, "warmup": 0, "draws": 30_000, "thin": 10, "diagnose": False}
+    result = mc.sample(KEY, skewed, data["mean"], mc.Ensemble(), **options)
+    expect(((result.draws - 30) / scale) ** 2, 1)
+
+
 def test_the_reported_error_matches_the_spread_over_runs():
     options = {"draws": 3000, "diagnose": False}
     runs = [whitened_draws(seed, 10, mc.Ensemble(stretch=0.5), **options) for seed in range(60)]

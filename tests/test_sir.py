@@ -10,7 +10,7 @@ from test_rejection import KEY, LOG_Z, STANDARD, UNIT, WIDE, flat_with_band, mix
 
 import jaxmcmc as mc
 from jaxmcmc.importance import sir as implementation
-from jaxmcmc.importance.weights import resample
+from jaxmcmc.importance.weights import resample, shuffled
 
 pytestmark = pytest.mark.filterwarnings("error::jaxmcmc.SamplingWarning")
 
@@ -59,6 +59,14 @@ def test_resampling_rounds_each_expected_count_without_bias(pick):
         errors.append(counts - 25 * weights / weights.sum())
     assert np.abs(errors).max() < 1
     assert np.abs(np.mean(errors, axis=0)).max() < 4 * 0.5 / 400**0.5
+
+
+def test_a_shuffle_makes_every_order_equally_likely():
+    seeds = np.random.default_rng(0).integers(2**32, size=(2, 60_000), dtype=np.uint32)
+    orders = np.asarray(jax.vmap(lambda seed: shuffled(seed, 5))(tuple(seeds)))
+    assert np.all(np.sort(orders) == np.arange(5))
+    counts = np.unique(orders, axis=0, return_counts=True)[1]
+    assert len(counts) == 120 and stats.chisquare(counts).pvalue > 0.001
 
 
 @pytest.mark.parametrize(("value", "kind"), [(np.nan, "nan"), (np.inf, "infinite")])

@@ -3,9 +3,10 @@ import jax.numpy as jnp
 import mixtures
 import numpy as np
 import pytest
-from jax.scipy.stats import poisson
+from jax.scipy.stats import norm, poisson, t
 
 import jaxmcmc as mc
+from jaxmcmc.tempering.lockstep import Lockstep
 
 pytestmark = pytest.mark.filterwarnings("error::jaxmcmc.SamplingWarning")
 
@@ -31,8 +32,7 @@ def test_twenty_dimensions(seed):
 def constrained(seed, data):
     proposal = {"x": mc.dist.Normal(np.zeros(2), 15), "rate": mc.dist.Normal(0, 30)}
     model = {"data": data, "constraints": {"rate": mc.constraints.positive}}
-    key, kernel = jax.random.key(seed), mc.RandomWalk()
-    return mc.smc(key, mixtures.half_positive, proposal, particles=2000, kernel=kernel, **model)
+    return mc.smc(jax.random.key(seed), mixtures.half_positive, proposal, particles=2000, **model)
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -57,6 +57,67 @@ def test_the_same_bits_and_no_compiling_for_new_data(compiling):
 def test_no_valid_weight_is_an_error():
     with pytest.raises(ValueError, match=r"None of the 2,000 particles.*NaN in data"):
         constrained(0, mixtures.mixture(np.eye(4, 3), [np.nan] * 4, [0.25] * 4))
+
+
+@pytest.mark.slow
+def test_a_tenfold_narrower_mode_in_six_dimensions():
+    means = [[-20, 5, 10, -15, 0, 20], [15, -20, 5, 10, 25, -5]]
+    data, proposal = mixtures.mixture(means, [2, 0.2], [0.3, 0.7]), mc.dist.Normal(np.zeros(6), 25)
+    result = mc.smc(KEY, mixtures.logdensity, proposal, particles=1000, data=data)
+    assert_weights(result.draws, data)
+    assert abs(result.log_evidence) < 0.02
+
+
+def unlike_normals(x, data):
+    """Far from normal on the log scale: Student's t around each mean, or nearly a normal."""
+    terms = t.logpdf(x, data["df"], data["means"], data["sds"][:, None])
+    return jax.nn.logsumexp(jnp.log(data["weights"]) + terms.sum(axis=1))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("df", [5.0, 1e4])
+def test_modes_whose_tails_the_atlas_fits_badly(df):
+    proposal, positive = mc.dist.Gamma(np.full(3, 2.0), 0.04), mc.constraints.positive
+    for seed in range(6):
+        data = mixtures.scattered(seed)
+        data["means"] += 50
+        model = {"data": data | {"df": df}, "constraints": positive}
+        result = mc.smc(jax.random.key(seed), unlike_normals, proposal, particles=2000, **model)
+        assert_weights(result.draws, data)
+        assert abs(result.log_evidence) < 4 * result.log_evidence_error < 0.1
+
+
+@pytest.mark.slow
+def test_the_error_is_honest_where_no_normal_fits():
+    def bananas(x):
+        return jnp.sum(norm.logpdf(x[:15]) + norm.logpdf(x[15:], x[:15] ** 2 / 2, 0.4))
+
+    proposal, runs = mc.dist.Normal(np.zeros(30), 5), 64
+    results = [mc.smc(key, bananas, proposal, particles=500) for key in jax.random.split(KEY, runs)]
+    scores = np.array([result.log_evidence / result.log_evidence_error for result in results])
+    assert abs(scores.mean()) < 4 / runs**0.5
+    assert np.mean(scores**2) == pytest.approx(1, abs=4 * (2 / runs) ** 0.5)
+
+
+class Unjittered(Lockstep):
+    """Its steps are not drawn as its Hastings term assumes."""
+
+    def noise(self, target, stream, tuning):
+        normals, log_uniform = super().noise(target, stream, tuning)
+        return normals.at[-1].set(-1), log_uniform
+
+
+@pytest.mark.parametrize("kind", [Lockstep, pytest.param(Unjittered, marks=pytest.mark.slow)])
+def test_the_default_move_is_exact_in_a_funnel(kind):
+    def funnel(x):
+        return norm.logpdf(x[0], 0, 2) + norm.logpdf(x[1], 0, jnp.exp(x[0] / 2))
+
+    def exact(key):
+        v, z = jax.random.normal(key, (2,))
+        return jnp.stack([2 * v, z * jnp.exp(v)])
+
+    report = mc.testing.invariance(KEY, funnel, exact, kind(), warmup=0)
+    assert bool(report) == (kind is Lockstep), report
 
 
 def counts(key, rate, reach=10):

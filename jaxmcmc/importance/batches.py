@@ -1,12 +1,14 @@
-"""How many points to take at once, and taking them so from the host."""
+"""Taking many points a batch at a time."""
 
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import numpy as np
 
 from jaxmcmc.core.arrays import PyTree, take
 from jaxmcmc.core.hardware import on_cpu
+from jaxmcmc.core.noise import Seed, Stream
 from jaxmcmc.core.staging import traces_in
 
 BUFFER = 2**20
@@ -21,13 +23,18 @@ def batch_width(functions: PyTree, size: int, most: int | None = None) -> int:
     return min(most, max(4, 2 ** (BUFFER // largest).bit_length() // 2))
 
 
+def stream_in_loop(seed: Seed, step: Any, dtype: Any) -> Stream:
+    """The barrier keeps the hash in one piece: XLA would hoist its parts, and compile each."""
+    seed, step = jax.lax.optimization_barrier((seed, step))
+    return Stream(seed, step, dtype)
+
+
 def from_host(program: Callable[[PyTree], PyTree], items: PyTree, width: int) -> PyTree:
     """Call `program` on whole batches of the rows of `items`, and gather NumPy results."""
     length, results = len(jax.tree.leaves(items)[0]), None
     for start in range(0, length, width):
-        rows = slice(start, start + width)
-        if rows.stop > length:
-            rows = np.minimum(np.arange(start, start + width), length - 1)  # type: ignore[assignment]
+        whole = start + width <= length
+        rows = slice(start, start + width) if whole else np.arange(start, start + width) % length
         batch = jax.tree.map(np.asarray, program(take(items, rows)))
         if results is None:
             results = jax.tree.map(lambda x: np.empty((length, *x.shape[1:]), x.dtype), batch)

@@ -12,13 +12,15 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxmcmc.core.arrays import PyTree, is_float, repeat, select, take
-from jaxmcmc.core.noise import Seed, Stream
+from jaxmcmc.core.noise import Seed
 from jaxmcmc.core.struct import Struct
 from jaxmcmc.core.target import Target
 from jaxmcmc.hamiltonian.dynamics import why_no_gradient
 from jaxmcmc.hamiltonian.metric import Metric
+from jaxmcmc.importance.batches import stream_in_loop
 
 MOST_MODES = 48
+MOST_TAIL = 0.2
 
 
 class Mode(Struct):
@@ -104,7 +106,7 @@ class Atlas(Struct):
 
         # The first turn only weighs the start, so that the density is compiled once.
         def turn(state: PyTree, index: jax.Array) -> PyTree:
-            stream = Stream(*lax.optimization_barrier((seed, index)), target.dtype)
+            stream = stream_in_loop(seed, index, target.dtype)
             noise = stream.uniform((3,)), stream.normal((target.size + 1,))
             (pick, kind, toss), normals = lax.optimization_barrier(noise)
 

@@ -10,13 +10,13 @@ from jax import lax
 from jaxmcmc.adaptation.fisher import fit_metric
 from jaxmcmc.core.arrays import PyTree
 from jaxmcmc.core.lanes import in_batches
-from jaxmcmc.core.noise import Seed, Stream
+from jaxmcmc.core.noise import Seed
 from jaxmcmc.core.target import Target
-from jaxmcmc.importance.batches import batch_width
+from jaxmcmc.importance.batches import batch_width, stream_in_loop
 from jaxmcmc.importance.weights import normalise, usable
-from jaxmcmc.modes.atlas import Atlas, Mode
+from jaxmcmc.modes.atlas import MOST_TAIL, Atlas, Mode
 
-_MOST_STEPS = 24
+MOST_STEPS = 24
 _NEGLIGIBLE = 25.0
 """A log mass this far below the greatest does not matter."""
 _STRIDES = (0.0, 1 / 256, 1 / 32, 1 / 8, 1 / 3, 1.0, 3.0, 10.0)
@@ -30,11 +30,11 @@ def climb(target: Target, atlas: Atlas, start: Mode, seed: Seed) -> tuple[Atlas,
     size, dtype = target.size, target.dtype
     pairs = max(32, 2 * len(start.metric.basis) + 8)
     width = batch_width(target, size)
-    normals = Stream(seed, 0, dtype).normal((pairs, size))
-    normals = jnp.concatenate([normals, -normals])
 
     def refit(state: PyTree) -> PyTree:
         step, patience, mode, *_ = state
+        normals = lax.optimization_barrier(stream_in_loop(seed, step, dtype).normal((pairs, size)))
+        normals = jnp.concatenate([normals, -normals])
         points = in_batches(lambda z: target.evaluate(mode.place(z), True), width)(normals)
         sound = jnp.isfinite(points.logdensity) & jnp.all(jnp.isfinite(points.gradient), axis=1)
         count = jnp.sum(sound, dtype=dtype)
@@ -53,18 +53,19 @@ def climb(target: Target, atlas: Atlas, start: Mode, seed: Seed) -> tuple[Atlas,
         fitted = Mode.of(line[jnp.where(remaining < 1, _STRIDES.index(1), best)], metric)
         change = jnp.abs(fitted.log_volume - mode.log_volume) / math.sqrt(size)
         # Only a normal mode settles exactly. Any other wavers, so it gets a few steps once close.
-        settled = (remaining < 0.05) & (change < 0.15) | (count == 0)
+        settled = (remaining < 0.01 / size) & (change < 0.01) | (count == 0)
         close = (remaining < 1) & (change < 0.6)
         patience = jnp.where(settled, 0, patience - close.astype(jnp.int32))
-        return step + 1, patience, fitted, points.x, points.logdensity, mode.log_volume
+        log_weights = points.logdensity + jnp.sum(normals**2, axis=1) / 2 + mode.log_volume
+        return step + 1, patience, fitted, points.x, points.logdensity, log_weights
 
     def climbing(state: PyTree) -> Any:
-        return (state[0] < _MOST_STEPS) & (state[1] > 0)
+        return (state[0] < MOST_STEPS) & (state[1] > 0)
 
-    first = (jnp.int32(0), jnp.int32(3), start, normals, normals[:, 0], start.log_volume)
-    _, patience, mode, rows, actual, log_volume = lax.while_loop(climbing, refit, first)
+    rows = jnp.zeros((2 * pairs, size), dtype)
+    first = (jnp.int32(0), jnp.int32(3), start, rows, rows[:, 0], rows[:, 0])
+    _, patience, mode, rows, actual, log_weights = lax.while_loop(climbing, refit, first)
 
-    log_weights = actual + jnp.sum(normals**2, axis=1) / 2 + log_volume
     excess = actual - jax.vmap(atlas.log_density)(rows)
     weights, log_total = normalise(log_weights)
     unexplained = jnp.where(excess > 0, -jnp.expm1(-excess), 0)
@@ -77,6 +78,6 @@ def climb(target: Target, atlas: Atlas, start: Mode, seed: Seed) -> tuple[Atlas,
     kept = (log_mass > jnp.min(masses)) & (matters | apart & (patience == 0))
     # The worse the normal fits, the more the weights of its own draws vary.
     misfit = len(rows) * jnp.sum(weights**2) / jnp.sum(weights) ** 2 - 1
-    mode = mode.replace(log_mass=log_mass, tail=jnp.clip(misfit, 1e-3, 0.2))
+    mode = mode.replace(log_mass=log_mass, tail=jnp.clip(misfit, 1e-3, MOST_TAIL))
     atlas = lax.cond(kept, atlas.including, lambda _: atlas, mode)
     return atlas, kept & matters & apart

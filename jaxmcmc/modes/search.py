@@ -12,10 +12,10 @@ from jaxmcmc.core.noise import Seed, Stream
 from jaxmcmc.core.struct import Struct
 from jaxmcmc.core.target import Target
 from jaxmcmc.hamiltonian.metric import Metric
-from jaxmcmc.importance.batches import batch_width
+from jaxmcmc.importance.batches import batch_width, stream_in_loop
 from jaxmcmc.importance.weights import usable
-from jaxmcmc.modes.atlas import MOST_MODES, Atlas, Mode
-from jaxmcmc.modes.climb import climb
+from jaxmcmc.modes.atlas import MOST_MODES, MOST_TAIL, Atlas, Mode
+from jaxmcmc.modes.climb import MOST_STEPS, climb
 
 _RAYS = (2_000, 4_000, 25_000, 200_000, 1_400_000, 10**7)
 """By dimension, how many it takes to find a far mode that is ten times narrower."""
@@ -23,6 +23,7 @@ THOROUGH_SIZE = len(_RAYS)
 
 _RADII = 16
 """Points on each ray."""
+_SHORT_TRIP = 12
 _MOST_WORK = 2**35
 _FAR_WIDTHS, _FAR_UNITS = 1000.0, 200.0
 _FAINT, _STRONG = 0.03, 0.25
@@ -77,7 +78,10 @@ def search(
         idle = (state.left <= 0) | (atlas.count == 0) | ~hopeful[1]
         visiting = hopeful[0] & (leads[row] > -jnp.inf) & (idle | (state.turn % 2 == 0))
         visiting |= state.turn < visits
-        trip, home = jnp.where(visiting | idle, 0, state.trip), _home(atlas, own)
+        # Near a home that is far from normal, a narrow basin is either large or beyond hope.
+        home = _home(atlas, own)
+        trip = jnp.minimum(state.trip, jnp.where(home.tail < MOST_TAIL, longest, _SHORT_TRIP))
+        trip = jnp.where(visiting | idle, 0, trip)
         surprise, x, explained = _scout(target, atlas, home, region, own, trip, width)
         surprise, x = select(visiting, (jnp.ones_like(surprise), rows[row]), (surprise, x))
 
@@ -117,7 +121,7 @@ def _surprise(atlas: Atlas, actual: jax.Array, expected: jax.Array) -> jax.Array
 def _home(atlas: Atlas, seed: Seed) -> Mode:
     """A mode to look from: mostly a wide one, from which the others' basins look smallest."""
     modes = atlas.modes
-    gumbels = -jnp.log(-Stream(seed, 1, modes.centre.dtype).log_uniform((MOST_MODES + 1,)))
+    gumbels = -jnp.log(-Stream(seed, MOST_STEPS, modes.centre.dtype).log_uniform((MOST_MODES + 1,)))
     luck = gumbels[1:] + jnp.where(gumbels[0] > 1.5, 0, modes.log_volume)
     return take(modes, jnp.argmax(jnp.where(modes.log_mass > -jnp.inf, luck, -jnp.inf)))
 
@@ -140,7 +144,7 @@ def _scout(
 
     def aim(number: jax.Array) -> tuple[jax.Array, jax.Array]:
         """A ray's direction and radii. Most aim at the region; some take the shape of home."""
-        stream = Stream(*lax.optimization_barrier((seed, number)), dtype)
+        stream = stream_in_loop(seed, number, dtype)
         normals = lax.optimization_barrier(stream.normal((size,)))
         aimed = region[0] + region[1] * normals - home.centre
         step = jnp.where(number & 3 == 0, home.metric.colour(normals), aimed)
@@ -173,7 +177,8 @@ def _scout(
         return best, home.centre + jnp.max(jnp.where(surprises == best, radii, 0)) * step, explained
 
     def survey(index: jax.Array, state: PyTree) -> PyTree:
-        numbers = 8 + index * width + lax.iota(jnp.int32, width)
+        # The climb and the choice of home use the steps before these.
+        numbers = MOST_STEPS + 1 + index * width + lax.iota(jnp.int32, width)
         surprises, places, explained = in_batches(look, width)(numbers)
         best = take((surprises, places), jnp.argmax(surprises))
         return *select(best[0] > state[0], best, state[:2]), jnp.mean(explained)

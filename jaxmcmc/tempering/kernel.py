@@ -19,6 +19,7 @@ from jaxmcmc.core.noise import Seed, Stream
 from jaxmcmc.core.struct import static
 from jaxmcmc.core.target import Point, Target
 from jaxmcmc.dist.law import as_law
+from jaxmcmc.importance.batches import stream_in_loop
 from jaxmcmc.kernels.auto import Auto
 from jaxmcmc.kernels.gibbs import innermost
 from jaxmcmc.modes.atlas import Atlas
@@ -136,20 +137,18 @@ class Tempering(NaturalKernel):
         Also returns this sweep's entry for the ledger, and what else `update` gave for each rung.
         """
 
-        def stream_at(index: Any) -> Stream:
-            return Stream(*lax.optimization_barrier((seed, index)), target.dtype)
-
         def explore(index: jax.Array, beta: jax.Array, value: PyTree, own: PyTree) -> PyTree:
             rung = self.rung(target, ladder, beta)
             before = self.kernel.locate(rung, value)
-            after, rest = update(rung, stream_at(index), before, own)
+            after, rest = update(rung, stream_in_loop(seed, index, target.dtype), before, own)
             return value_after(self.kernel, rung, value, before, after), rest
 
         ragged = any(kernel.ragged for kernel, _ in innermost(self.kernel, target))
         rungs = (jnp.arange(self.rungs), ladder.betas, point.values, settings)
         values, rest = in_batches(explore, 1 if ragged and on_cpu() else self.rungs)(*rungs)
 
-        stream, reference = stream_at(self.rungs), self.hot_end(target, ladder)
+        stream = stream_in_loop(seed, self.rungs, target.dtype)
+        reference = self.hot_end(target, ladder)
         fresh = cast(reference.draw(reference.noise(stream)), target)
         values = jax.tree.map(lambda a, b: jnp.concatenate([a[None], b]), fresh, values)
         tilts, lps = jax.vmap(lambda value: tilt(target, reference, value))(values)

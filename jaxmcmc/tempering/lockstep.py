@@ -114,7 +114,7 @@ class Lockstep(Kernel):
             return metric, jnp.max(jnp.abs(jnp.log(metric.stretch))) > 0.3 + math.sqrt(size / count)
 
         def diagonal() -> tuple[Metric, jax.Array]:
-            scale = fisher_scales(*variances, 1)
+            scale = fisher_scales(variances[0], variances[1], 1)
             scale = jnp.where(scale > 0, scale, pace.metric.scale)
             return pace.metric.replace(scale=scale), pace.dense
 

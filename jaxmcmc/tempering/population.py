@@ -16,6 +16,7 @@ from jaxmcmc.core.target import Point
 from jaxmcmc.drivers.batching import lanes
 from jaxmcmc.drivers.job import Job
 from jaxmcmc.drivers.phases import make_schedule, warm_up
+from jaxmcmc.importance.batches import stream_in_loop
 from jaxmcmc.problems import Flags, Problem, find_problems
 from jaxmcmc.tempering.lockstep import Lockstep
 from jaxmcmc.tempering.path import value_after
@@ -91,7 +92,7 @@ def mix(
         own = Stream(seed, progress.moves, target.dtype).fork()
 
         def move(number: jax.Array, point: PyTree) -> PyTree:
-            stream = Stream(*lax.optimization_barrier((own, number)), target.dtype)
+            stream = stream_in_loop(own, number, target.dtype)
             return kernel.move(target, kernel.noise(target, stream, tuning), point, tuning)
 
         points, infos = in_batches(move, width, job.ragged)(numbers, points)

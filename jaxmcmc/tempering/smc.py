@@ -42,7 +42,7 @@ _ENOUGH = 100
 
 class SMCResult(ImportanceResult):
     log_evidence_error: Any
-    """A standard error, which is too small if the particles mix badly."""
+    """A standard error. It cannot allow for mass that no particle reached."""
     stages: Any
     beta: Any
     """The last stage's: 1, unless the run failed."""
@@ -89,8 +89,8 @@ class SMCResult(ImportanceResult):
         if not self.mixing.mixed:
             yield Problem(
                 "mixing",
-                f"Poor mixing: the last stage's moves, of {MOST_MOVES} at most, left the particles "
-                "near where they were. Use a kernel that tunes itself, or reparameterise.",
+                f"Poor mixing: after the last stage's {MOST_MOVES} moves the particles were near "
+                "where they began, or still spreading. Reparameterise, or try kernel=mc.Auto().",
             )
         yield from self.mixing.problems(particles)
 
@@ -135,7 +135,7 @@ def smc(
         require_temperable(job.kernel, job.target, weigher.law, "smc")
         if not top_level:
             return _program()(job, weigher, particles)
-        require_memory(particles * (8 * bytes_of(template) + 96), "Use fewer particles.")
+        require_memory(particles * (8 * bytes_of(template) + 600), "Use fewer particles.")
         result = _program(**_compiler_options(job))(job, weigher, particles)
         result = jax.tree.map(lambda x: np.asarray(x)[()], result)
         if not result.ess:
@@ -282,7 +282,8 @@ def _jump(
     def jump_all(state: PyTree) -> PyTree:
         rounds, values, *_ = state
         seeds = Stream(seed, rounds, target.dtype).seed((particles,))
-        jumps = in_batches(lambda *own: atlas.jump(target, *own, _JUMP_TRIES), width)(seeds, values)
+        jump = functools.partial(atlas.jump, target, tries=_JUMP_TRIES)
+        jumps = in_batches(jump, width)(seeds, values)
         return rounds + 1, jumps.value, jnp.mean(jumps.moved, dtype=target.dtype), jumps.log_weights
 
     def worthwhile(state: PyTree) -> jax.Array:
