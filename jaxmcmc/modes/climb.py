@@ -78,6 +78,6 @@ def climb(target: Target, atlas: Atlas, start: Mode, seed: Seed) -> tuple[Atlas,
     kept = (log_mass > jnp.min(masses)) & (matters | apart & (patience == 0))
     # The worse the normal fits, the more the weights of its own draws vary.
     misfit = len(rows) * jnp.sum(weights**2) / jnp.sum(weights) ** 2 - 1
-    mode = mode.replace(log_mass=log_mass, tail=jnp.clip(misfit, 1e-3, MOST_TAIL))
+    mode = mode.replace(log_mass=log_mass, tail=jnp.clip(misfit, 0, MOST_TAIL))
     atlas = lax.cond(kept, atlas.including, lambda _: atlas, mode)
     return atlas, kept & matters & apart
