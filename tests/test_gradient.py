@@ -33,9 +33,19 @@ def test_nuts_tunes_itself_and_reports_depth_and_energy(expect):
 
 
 def test_nuts_reports_the_funnels_divergences():
+    coarse = tuned_nuts("normal", ZEROS).state  # whose steps are sure to diverge in the neck
     with pytest.warns(mc.SamplingWarning, match="divergence"):
-        result = tuned_nuts("funnel", ONES)
+        result = tuned_nuts("funnel", coarse)
     assert f"{result.stats['diverging'].sum():,} of 8,000 steps" in " ".join(result.problems)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_tuned_nuts_is_right_in_the_funnel_or_reports_divergences(seed):
+    with pytest.warns(mc.SamplingWarning):
+        result = tuned_nuts("funnel", ONES, seed=seed)
+    neck = result.draws[..., 0] < -3
+    right = abs(neck.mean() - 0.1587) < 4 * mc.diagnostics.mcse(neck)
+    assert right or "diverging" in kinds(result)
 
 
 def test_nuts_does_not_call_a_wall_a_divergence(expect):

@@ -89,6 +89,12 @@ def test_stragglers_and_remainders_change_nothing(width, x64):
     assert_same(*jax.jit(lambda x: (batched(x), jax.vmap(loops)(x)))(rows))
 
 
+def test_what_vmap_cannot_batch_goes_one_by_one(x64):
+    rows = RNG.normal(size=(5, 3))
+    on_host = in_lanes(lambda x: jax.pure_callback(np.subtract, x, np.ones(3), np.sum(x)))
+    assert_same(jax.jit(on_host)(rows), 1 - np.repeat(rows.sum(1, keepdims=True), 3, 1))
+
+
 def test_the_batch_stays_last(x64):
     def density(x):
         return jnp.sum(jax.nn.log_sigmoid(x @ MATRIX.T)) - x[INDEX].sum() * (x @ x)

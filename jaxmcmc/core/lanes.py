@@ -20,7 +20,7 @@ from jaxmcmc.core import dataflow
 from jaxmcmc.core.arrays import PyTree, take, template_of
 from jaxmcmc.core.dataflow import has_extra_axis, reached
 from jaxmcmc.core.hardware import on_cpu
-from jaxmcmc.core.lanewise import apply_lanewise, widen
+from jaxmcmc.core.lanewise import apply_lanewise, in_lane, widen
 
 
 def in_batches(
@@ -163,10 +163,7 @@ class _Lanes(NamedTuple):
 
         def finish(state: tuple[jax.Array, list[Any]]) -> tuple[jax.Array, list[Any]]:
             lane, carry = state
-            own = [
-                lax.dynamic_index_in_dim(x, lane, x.ndim - 1, keepdims=False) if flag else x
-                for x, flag in zip(fixed + carry, has_extra_axis(fixed + carry, loop.invars))
-            ]
+            own = in_lane(fixed + carry, has_extra_axis(fixed + carry, loop.invars), lane)
             ends = zip(carry, loop.primitive.bind(*own, **loop.params))
             return after(lane), [
                 lax.dynamic_update_index_in_dim(x, y, lane, y.ndim) for x, y in ends

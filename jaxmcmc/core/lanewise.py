@@ -77,7 +77,20 @@ def apply_lanewise(equation: Any, values: list[Any], flags: list[bool], width: i
         axes, updates = params["dimension_numbers"], wide(2)
         axes = axes._replace(update_window_dims=(*axes.update_window_dims, updates.ndim - 1))
         return bind(wide(0), values[1], updates, dimension_numbers=axes)
-    return jax.vmap(bind, [-1 if flag else None for flag in flags], -1)(*values)
+    try:
+        return jax.vmap(bind, [-1 if flag else None for flag in flags], -1)(*values)
+    except NotImplementedError:  # such as a callback that does not say how to batch it
+        return _one_by_one(bind, values, flags, width)
+
+
+def _one_by_one(bind: Any, values: list[Any], flags: list[bool], width: int) -> list[Any]:
+    results = lax.map(lambda lane: bind(*in_lane(values, flags, lane)), jnp.arange(width))
+    return [jnp.moveaxis(x, 0, -1) for x in results]
+
+
+def in_lane(values: list[Any], flags: list[bool], lane: jax.Array) -> list[Any]:
+    each = zip(values, flags)
+    return [lax.dynamic_index_in_dim(x, lane, x.ndim - 1, False) if flag else x for x, flag in each]
 
 
 def _is_by_vector(product: Any) -> bool:
