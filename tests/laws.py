@@ -79,7 +79,8 @@ def choose(name, like, centre=0.0, scale=1.0, shape=(0.0, 0.0)):
 
 
 def fit(name, init, kernel=None, *, seed=0, centre=0.0, scale=1.0, shape=(0.0, 0.0), **settings):
-    like = np.shape(init.stacked)[1:] if isinstance(init, mc.per_chain) else np.shape(init)
+    stacked = getattr(init, "stacked", getattr(init, "position", None))
+    like = np.shape(init) if stacked is None else np.shape(stacked)[1:]
     data = choose(name, like, centre, scale, shape)
     return mc.sample(jax.random.key(seed), logdensity, init, kernel, data=data, **settings)
 

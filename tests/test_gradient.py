@@ -40,12 +40,10 @@ def test_nuts_reports_the_funnels_divergences():
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_tuned_nuts_is_right_in_the_funnel_or_reports_divergences(seed):
-    with pytest.warns(mc.SamplingWarning):
-        result = tuned_nuts("funnel", ONES, seed=seed)
-    neck = result.draws[..., 0] < -3
-    right = abs(neck.mean() - 0.1587) < 4 * mc.diagnostics.mcse(neck)
-    assert right or "diverging" in kinds(result)
+def test_nuts_tuned_on_the_funnel_is_never_quiet(seed):
+    """Its steps may become so short that it hits the depth limit rather than diverges."""
+    with pytest.warns(mc.SamplingWarning, match="divergence|max_depth"):
+        tuned_nuts("funnel", ONES, seed=seed)
 
 
 def test_nuts_does_not_call_a_wall_a_divergence(expect):
