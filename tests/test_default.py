@@ -264,6 +264,14 @@ def test_nested_rhat_catches_many_short_chains_that_have_not_mixed():
         many("two wells", 0.0, warmup=80)
 
 
+@pytest.mark.parametrize("draws", [5, 40])
+def test_many_short_chains_with_starts_of_their_own_are_judged_fairly(draws):
+    starts = np.random.default_rng(0).normal(size=1024)
+    assert not many("normal", mc.per_chain(starts), draws=draws).problems
+    with pytest.warns(mc.SamplingWarning, match="nested R-hat"):
+        many("two wells", mc.per_chain(np.where(starts > 1.3, 1.0, -1.0)), draws=draws)
+
+
 def retuned(result, **changes):
     """The result's state with some tuning overruled, for `invariance` to take."""
     tuning = result.state.tuning

@@ -63,8 +63,10 @@ class GradientTuner(Tuner):
         return _ROUND
 
     def start(self, target: Target, tuning: Tuning, plan: Plan) -> Shared:
-        grouped = plan.scatter & (plan.chains >= MANY_CHAINS and target.context is None)
-        superchains = jnp.where(grouped, _SUPERCHAINS, tuning.superchains)
+        superchains = tuning.superchains
+        if plan.chains >= MANY_CHAINS and target.context is None:
+            apart = jnp.where(superchains > 0, superchains, plan.chains)
+            superchains = jnp.where(plan.scatter, _SUPERCHAINS, apart)
         rejection = 1 - jnp.asarray(self.acceptance, target.dtype)
         if self.style.mixed and plan.chains >= MANY_CHAINS:
             rejection /= 3  # so that retries become needless

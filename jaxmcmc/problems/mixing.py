@@ -25,7 +25,8 @@ def mixing_problems(
     if not leaves:
         return
     chains, length = leaves[0][1].shape[:2]
-    nested = length < _SHORT and 0 < 4 * superchains <= chains
+    apart = superchains == chains and length >= 4
+    nested = length < _SHORT and (apart or 0 < 4 * superchains <= chains)
     if length < 4 and not nested:
         yield Problem("ess", "R-hat and ESS need at least 4 draws in each chain. Take more draws.")
         return
@@ -50,10 +51,8 @@ def mixing_problems(
 
     disagreements: list[Problem] = []
     if nested:
-        members = chains // superchains
-        labels = np.arange(members * superchains) % superchains
-        rhat = np.concatenate([np.ravel(nested_rhat(x[: len(labels)], labels)) for _, x in leaves])
-        limit = math.sqrt(1.02 + 3 / (members * max(1, length / 10)))
+        each = [_across_time(x) if apart else _across_chains(x, superchains) for _, x in leaves]
+        rhat, limit = np.concatenate([np.ravel(rhat) for rhat, _ in each]), each[0][1]
         disagreements += disagreement("nested R-hat", np.where(rhat < np.inf, rhat, 1), limit)
     if length < 4:
         yield from disagreements
@@ -87,6 +86,25 @@ def mixing_problems(
             f"{worst(low, np.argmin(ess))}, and should be at least {enough}."
         )
         yield Problem("ess", message if disagreements else f"{message} {advice}")
+
+
+def _across_chains(x: np.ndarray, superchains: int) -> tuple[np.ndarray, float]:
+    """Nested R-hat, and its limit."""
+    members, length = len(x) // superchains, x.shape[1]
+    labels = np.arange(members * superchains) % superchains
+    limit = math.sqrt(1.02 + 3 / (members * max(1, length / 10)))
+    return nested_rhat(x[: len(labels)], labels), limit
+
+
+def _across_time(x: np.ndarray) -> tuple[np.ndarray, float]:
+    """The same for chains that share no start: an early and a late draw of one form a superchain.
+
+    If the chains forget where they were, the two are independent, and its square is 1.5.
+    """
+    length, third = x.shape[1], x.shape[1] // 3
+    pairs = np.stack([x[:, :third], x[:, -third:]], axis=2).reshape(-1, 1, *x.shape[2:])
+    limit = math.sqrt(1.52 + 5 / math.sqrt(len(x) * max(1, length / 15)))
+    return nested_rhat(pairs, len(pairs) // 2), limit
 
 
 def _thinned(x: np.ndarray) -> np.ndarray:
