@@ -165,7 +165,7 @@ def logistic_evidence():
     return logsumexp(logistic(x + z @ root.T, np) - log_q) - np.log(len(z))
 
 
-def smc(names, particles=1000, runs=32):
+def smc(names, particles=1000, runs=64):
     problems = {
         "modes_5": (two_modes, 5, float),
         "modes_20": (two_modes, 20, float),

@@ -17,7 +17,7 @@ BUFFER = 2**20
 
 def batch_width(functions: PyTree, size: int, most: int | None = None) -> int:
     """For staged `functions` of points of `size` numbers. By default, few enough for the cache."""
-    most = most or (256 if on_cpu() else 2**15)
+    most = most or (128 if on_cpu() else 2**15)
     largest = max(size, *(trace.largest for trace in traces_in(functions)))
     # A few at once even if each is large: they then share one pass over the data.
     return min(most, max(4, 2 ** (BUFFER // largest).bit_length() // 2))

@@ -79,4 +79,5 @@ def optimal_bridge(
     estimate = jax.lax.fori_loop(0, 12, refine, guess)
     first, second = (x / jnp.sum(x) - 1 / len(x) for x in terms(estimate))
     pooled = jax.ops.segment_sum(second, families, len(second))
-    return estimate, jnp.sum(first**2) + jnp.maximum(jnp.sum(second**2), jnp.sum(pooled**2))
+    variance = jnp.sum(first**2) + jnp.maximum(jnp.sum(second**2), jnp.sum(pooled**2))
+    return estimate, variance + len(first) ** -2.0  # for what is too rare to have been drawn

@@ -17,9 +17,11 @@ from jaxmcmc.core.noise import Stream
 from jaxmcmc.core.struct import Struct
 from jaxmcmc.core.target import Point, Target
 from jaxmcmc.hamiltonian.dynamics import DIVERGENCE, slope, why_no_gradient
-from jaxmcmc.hamiltonian.metric import Metric
+from jaxmcmc.hamiltonian.metric import Metric, Scales
 
 _MOST_STEPS = 48
+_ALWAYS_DENSE = 12
+"""Up to this many dimensions, correlations cost too little to be worth avoiding."""
 _JITTER = 0.3
 """The standard deviation of the log of a step size."""
 _DIVERGENCE_LOSS = 10
@@ -39,12 +41,6 @@ class Pace(Struct):
     reach: jax.Array
     """The share of the duration that walls leave room for."""
 
-    def colour(self, z: jax.Array) -> jax.Array:
-        return lax.cond(self.dense, self.metric.colour, lambda z: self.metric.scale * z, z)
-
-    def pull(self, force: jax.Array) -> jax.Array:
-        return lax.cond(self.dense, self.metric.pull, lambda x: self.metric.scale * x, force)
-
 
 class Lockstep(Kernel):
     """Without a gradient, a trajectory is one step of a random walk."""
@@ -61,6 +57,17 @@ class Lockstep(Kernel):
         return lax.optimization_barrier((stream.normal((target.size + 1,)), stream.log_uniform()))
 
     def move(self, target: Target, noise: PyTree, point: Point, tuning: Pace) -> tuple[Point, Info]:
+        def under(metric: Metric | Scales) -> tuple[Point, Info]:
+            return self._trajectory(target, noise, point, tuning, metric)
+
+        if target.size <= _ALWAYS_DENSE:
+            return under(tuning.metric)
+        diagonal = Scales(tuning.metric.scale)
+        return lax.cond(tuning.dense, lambda: under(tuning.metric), lambda: under(diagonal))
+
+    def _trajectory(
+        self, target: Target, noise: PyTree, point: Point, tuning: Pace, metric: Metric | Scales
+    ) -> tuple[Point, Info]:
         (momentum, jitter), guided = (noise[0][:-1], noise[0][-1]), point.gradient is not None
         duration = tuning.duration * tuning.reach
         steps = jnp.clip(jnp.ceil(duration / tuning.step_size), 1, _MOST_STEPS if guided else 1)
@@ -70,14 +77,14 @@ class Lockstep(Kernel):
             return jnp.log(jnp.maximum(matmul(force, force) / (1.5 * target.size + 4), 1)) / 2
 
         # Any such kick and drift solve a standard normal exactly.
-        force = tuning.pull(slope(point))
+        force = metric.pull(slope(point))
         shortening = _JITTER * jitter + caution(force)
         kick = jnp.tan(jnp.minimum(duration / steps, tuning.step_size) / 2) * jnp.exp(-shortening)
         drift = 2 * kick / (1 + kick**2)
 
         def advance(x: jax.Array, momentum: jax.Array) -> tuple[Point, jax.Array]:
-            ahead = target.evaluate(x + tuning.colour(drift * momentum), guided)
-            return ahead, tuning.pull(slope(ahead))
+            ahead = target.evaluate(x + metric.colour(drift * momentum), guided)
+            return ahead, metric.pull(slope(ahead))
 
         def step(_: int, state: PyTree) -> PyTree:
             ahead, force = advance(*state)
@@ -119,8 +126,11 @@ class Lockstep(Kernel):
             return pace.metric.replace(scale=scale), pace.dense
 
         # A large fit costs more than a move, so correlations that were absent are seldom sought.
-        due = pace.dense | (pace.fits % (1 + size // 12) == 0)
-        metric, dense = lax.cond(due, correlated, diagonal)
+        if size <= _ALWAYS_DENSE:
+            metric, dense = correlated()[0], jnp.asarray(True)
+        else:
+            due = pace.dense | (pace.fits % (2 + size // 12) == 0)
+            metric, dense = lax.cond(due, correlated, diagonal)
         expected = jnp.where(dense, metric.variances, metric.scale**2)
         width = jnp.exp(jnp.mean(jnp.log(variances[0] / expected)) / 2)
         duration = _QUARTER_TURN * jnp.clip(jnp.nan_to_num(width), 1, 2)
