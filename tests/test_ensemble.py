@@ -60,6 +60,7 @@ def test_scales_from_a_millionth_to_a_million_and_a_tight_ball(expect):
     expect(z**2, 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scale", [1e-4, 1e4])
 def test_walkers_with_no_warmup_still_move_at_any_scale(scale, expect):
     data = {"mean": np.full(6, 30.0), "whitener": np.eye(6) / scale}
