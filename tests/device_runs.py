@@ -51,7 +51,7 @@ def one_process(folder):
     found["stepping"] = [
         getattr(built, "apart", built)[0]._compiled.result().as_text()
         for each in programs._cache.values()
-        if each.spread
+        if each.layout
         for built in each._built.values()
     ]
     walk(mc.RandomWalk(), draws=1000, checkpoint=folder / "run.mcmc")

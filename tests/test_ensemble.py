@@ -69,6 +69,15 @@ def test_walkers_with_no_warmup_still_move_at_any_scale(scale, expect):
     expect(((result.draws - 30) / scale) ** 2, 1)
 
 
+@pytest.mark.slow
+def test_starts_that_cover_the_target_serve_as_partners_with_no_warmup(expect):
+    mixing = np.linalg.qr(np.random.default_rng(0).normal(size=(6, 6)))[0] * np.geomspace(1, 1e4, 6)
+    data, white = {"mean": np.zeros(6), "whitener": mixing}, np.random.default_rng(1).normal
+    starts = mc.per_chain(white(size=(32, 6)) @ np.linalg.inv(mixing))
+    result = mc.sample(KEY, skewed, starts, mc.Ensemble(), data=data, warmup=0, draws=8000)
+    expect((result.draws @ mixing) ** 2, 1)
+
+
 def test_the_reported_error_matches_the_spread_over_runs():
     options = {"draws": 3000, "diagnose": False}
     runs = [whitened_draws(seed, 10, mc.Ensemble(stretch=0.5), **options) for seed in range(60)]

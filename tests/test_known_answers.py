@@ -305,6 +305,7 @@ def test_a_million_chains_keep_their_law_under_kernels_without_a_gradient():
         "a": mc.EllipticalSlice(dist.Normal(0, 1)),
         "b": mc.Conjugate(dist.Normal),
         "c": mc.Slice(),
+        ("a", "c"): mc.Ensemble(),
         "on": mc.Enumerate(),
         "k": mc.IntegerWalk(),
     }

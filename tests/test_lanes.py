@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from jax import lax
 
-from jaxmcmc.core.lanes import in_batches, in_lanes
+from jaxmcmc.lanes import in_batches, in_lanes
 
 RNG = np.random.default_rng(0)
 MATRIX, INDEX = RNG.normal(size=(4, 6)), np.array([[0, 5], [2, 2], [4, 1]])

@@ -9,7 +9,7 @@ PACKAGE = Path(__file__).parents[1] / "jaxmcmc"
 LAYERS = [
     "names version",
     "core",
-    "constraints diagnostics dist hamiltonian",
+    "constraints diagnostics dist hamiltonian lanes",
     "adaptation analysis plots problems summary targets",
     "kernels result",
     "importance planning storage",

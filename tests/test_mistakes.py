@@ -12,7 +12,7 @@ from scipy import stats
 import jaxmcmc as mc
 from jaxmcmc import constraints, dist
 from jaxmcmc.core.arrays import template_of
-from jaxmcmc.core.indexing import require_indices_in_range
+from jaxmcmc.drivers.indexing import require_indices_in_range
 from jaxmcmc.drivers.job import make_job
 
 KEY = jax.random.key(0)
@@ -61,6 +61,8 @@ MISTAKES = {
     "no argument 'num_samples'. Did you mean 'draws'": lambda: sample(num_samples=9),
     "no argument 'chain'. Did you mean 'chains'": lambda: sample(chain=2),
     r"NUTS\(target_acceptance=": lambda: sample(target_accept=0.9),
+    "A kernel takes no density": lambda: mc.NUTS(normal),
+    "mc.sir has no argument 'n_samples'": lambda: mc.sir(KEY, normal, None, n_samples=9),
     "no argument 'cores'. It takes key, logdensity": lambda: sample(cores=2),
     r"not \(mu, sigma\).*one position": lambda: sample(lambda mu, sigma: mu, PAIR),
     "keep must take 1.*never given `data`": lambda: sample(keep=lambda x, d: x, data=1.0),

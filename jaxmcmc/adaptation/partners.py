@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from jaxmcmc.adaptation.walk import WalkTuner, initial_tuning
 from jaxmcmc.core.arrays import PyTree
-from jaxmcmc.core.kernel import Info, Plan, Tuner, Window
+from jaxmcmc.core.kernel import Agenda, Info, Tuner, Window
 from jaxmcmc.core.noise import Stream
 from jaxmcmc.core.struct import Struct
 from jaxmcmc.core.target import Point, Target
@@ -18,7 +18,7 @@ class Partners(Struct):
     """What warm-up learns for `Ensemble`."""
 
     places: jax.Array
-    """On the unconstrained scale, newest first. Before any warm-up they are all at the origin."""
+    """On the unconstrained scale, newest first. Before any warm-up they are the starts."""
     gamma: jax.Array
     """The usual multiple of a difference between two partners."""
     walk: Any
@@ -42,8 +42,8 @@ class PartnerTuner(Tuner):
     def round_length(self, target: Target) -> int:
         return self.walker.round_length(target)
 
-    def start(self, target: Target, tuning: Partners, plan: Plan) -> Partners:
-        return tuning.replace(walk=self.walker.start(target, tuning.walk, plan))
+    def start(self, target: Target, tuning: Partners, agenda: Agenda) -> Partners:
+        return tuning.replace(walk=self.walker.start(target, tuning.walk, agenda))
 
     def scratch(self, target: Target, shared: Partners) -> PyTree:
         return self.walker.scratch(target, shared.walk)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from jaxmcmc.adaptation.moments import Moments
 from jaxmcmc.core.arrays import PyTree, matmul, select
-from jaxmcmc.core.kernel import Info, Plan, Tuner, Window
+from jaxmcmc.core.kernel import Agenda, Info, Tuner, Window
 from jaxmcmc.core.noise import Stream
 from jaxmcmc.core.struct import Struct
 from jaxmcmc.core.target import Point, Target
@@ -76,8 +76,8 @@ class WalkTuner(Tuner):
     def round_length(self, target: Target) -> int:
         return min(max(60, 10 * target.size), 500)
 
-    def start(self, target: Target, tuning: WalkTuning, plan: Plan) -> Shared:
-        sweeps = jnp.minimum(_SCOUTING_SWEEPS, plan.total // (3 * target.size))
+    def start(self, target: Target, tuning: WalkTuning, agenda: Agenda) -> Shared:
+        sweeps = jnp.minimum(_SCOUTING_SWEEPS, agenda.total // (3 * target.size))
         scouting = jnp.where(tuning.learnt | (sweeps < 8), 0, sweeps * target.size)
         size = jnp.asarray(_optimal_size(target), target.dtype)
         root = tuning.root / size

@@ -12,10 +12,9 @@ import numpy as np
 from jax.extend.core import Jaxpr, Literal, Primitive
 
 from jaxmcmc.core.arrays import is_float
+from jaxmcmc.core.dataflow import CALLS, callee
 from jaxmcmc.core.staging import Trace
 from jaxmcmc.dist.variates import stirling_poisson_log_prob, textbook_poisson_log_prob
-
-_CALLS = {"jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "checkpoint", "remat2"}
 
 # Primitives that only copy elements, and which of their inputs they copy from.
 _SOURCES = {
@@ -123,8 +122,8 @@ def graph_of(trace: Trace, textbook: bool = False) -> Graph:
         primitive, params = equation.primitive, equation.params
         if textbook and primitive.name == "jit" and _is_poisson(params):
             return inline(_traced(textbook_poisson_log_prob, inputs), inputs)
-        if primitive.name in _CALLS:
-            return inline(params.get("call_jaxpr") or params["jaxpr"], inputs)
+        if primitive.name in CALLS:
+            return inline(callee(equation), inputs)
         outputs = [_shape_and_dtype(var.aval) for var in equation.outvars]
         if primitive.name == "dot_general" and _is_inner_product(inputs, *outputs[0]):
             return inline(_traced(lambda a, b: jnp.sum(a * b), inputs), inputs)

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 
-from jaxmcmc.core.arrays import PyTree, branch, is_float
+from jaxmcmc.core.arrays import PyTree, branch, is_float, select
 from jaxmcmc.core.noise import Stream
 from jaxmcmc.core.struct import Struct, static
 from jaxmcmc.core.target import Point, Target
@@ -39,7 +39,7 @@ class Reporting(Point):
         return iter(())
 
 
-class Plan(Struct):
+class Agenda(Struct):
     """The outline of a warm-up."""
 
     total: jax.Array
@@ -95,6 +95,10 @@ class Kernel(Struct):
         """The tuning before any warm-up. All chains share it."""
         return None
 
+    def init_among(self, target: Target, starts: Point) -> PyTree:
+        """The same, where a driver has all the chains' starts to hand."""
+        return self.init(target)
+
     def adapt(self, target: Target, tuning: PyTree, window: Window) -> PyTree:
         """New tuning after a round of warm-up."""
         return tuning
@@ -126,6 +130,13 @@ class Kernel(Struct):
     def value(self, target: Target, x: PyTree) -> PyTree:
         """The natural value at a point's `x`."""
         return target.constrain(x)[0]
+
+    def value_after(self, target: Target, value: PyTree, before: Point, after: Point) -> PyTree:
+        """Where a move from `value` ended. A refused one is not rounded by the constraints."""
+        moved = self.value(target, after.x)
+        if after.log_jacobian is None:
+            return moved
+        return select(jnp.any(after.x != before.x), moved, value)
 
     def bind(
         self,
@@ -171,7 +182,7 @@ class Tuner(Struct):
     def round_length(self, target: Target) -> int:
         return 50
 
-    def start(self, target: Target, tuning: PyTree, plan: Plan) -> PyTree:
+    def start(self, target: Target, tuning: PyTree, agenda: Agenda) -> PyTree:
         """The first `shared`."""
         return tuning
 

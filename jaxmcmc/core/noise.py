@@ -110,6 +110,12 @@ class Stream:
         return _normal(self.seed(shape), self.dtype)
 
 
+def stream_in_loop(seed: Seed, step: Any, dtype: Any) -> Stream:
+    """The barrier keeps the hash in one piece: XLA would hoist its parts, and compile each."""
+    seed, step = lax.optimization_barrier((seed, step))
+    return Stream(seed, step, dtype)
+
+
 def _uniform(words: Seed, dtype: np.dtype) -> jax.Array:
     """Midpoints of equal cells: fill the mantissa of a number in [1, 2), then shift it down."""
     info, (bits, low) = np.finfo(dtype), words

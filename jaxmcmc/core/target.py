@@ -187,9 +187,9 @@ class Target(Struct):
         for leaf, _ in self.moving_leaves:
             if not is_float(leaf.dtype):
                 raise ValueError(
-                    f"{kernel} moves real numbers, but {leaf.name!r} is an integer. Give it a "
-                    "Gibbs block of its own: a Conditional, a Draw, or MetropolisHastings with "
-                    "an integer proposal."
+                    f"{kernel} moves real numbers, but {leaf.name!r} is an integer. Leave the "
+                    "kernel out, or give it a Gibbs block of its own, such as mc.Enumerate(), "
+                    "mc.IntegerWalk() or a Conditional."
                 )
 
 

@@ -26,8 +26,9 @@ def pareto_k(log_weights: ArrayLike) -> Array:
         raise ValueError(f"log_weights must be 1-D and not empty, not shaped {log_weights.shape}")
     xp, size = namespace(log_weights), log_weights.size
     tail_size = max(1, int(min(size / 5, 3 * math.sqrt(size))))
-    ordered = xp.sort(xp.fmax(as_float(log_weights), -np.inf))
-    tail, cutoff = ordered[-tail_size:], ordered[max(size - tail_size - 1, 0)]
+    values, first = xp.fmax(as_float(log_weights), -np.inf), max(size - tail_size - 1, 0)
+    ordered = xp.sort(xp.partition(values, first)[first:] if xp is np else values)
+    tail, cutoff = ordered[-tail_size:], ordered[first - size]
     with np.errstate(all="ignore"):
         excess = xp.where(tail > cutoff, -xp.exp(tail - tail[-1]) * xp.expm1(cutoff - tail), 0)
         k = _shape(excess)

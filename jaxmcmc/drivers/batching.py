@@ -8,10 +8,10 @@ import numpy as np
 
 from jaxmcmc.core.arrays import PyTree, take
 from jaxmcmc.core.hardware import on_cpu
-from jaxmcmc.core.lanes import in_batches
 from jaxmcmc.core.staging import traces_in
-from jaxmcmc.drivers.devices import Spread
+from jaxmcmc.drivers.devices import Layout
 from jaxmcmc.drivers.job import Job
+from jaxmcmc.lanes import in_batches
 
 _MOST_GROUPS = 64
 _WIDEST = 256
@@ -51,9 +51,9 @@ class Groups(NamedTuple):
     width: int
 
     @classmethod
-    def of(cls, job: Job, chains: int, spread: Spread | None) -> "Groups":
-        if spread:
-            return cls(chains, chains + -chains % spread.mesh.size)
+    def of(cls, job: Job, chains: int, layout: Layout | None) -> "Groups":
+        if layout:
+            return cls(chains, chains + -chains % layout.mesh.size)
         if not on_cpu():
             return cls(chains, chains)
         # Several groups keep several cores busy. One that is not a batch may be of any width.

@@ -22,11 +22,11 @@ def across_processes() -> bool:
     return jax.default_device.value is None and jax.process_count() > 1
 
 
-class Spread(NamedTuple):
+class Layout(NamedTuple):
     mesh: Mesh
 
     @classmethod
-    def of(cls, chains: int) -> "Spread | None":
+    def of(cls, chains: int) -> "Layout | None":
         """None if the chains stay on one device."""
         if jax.default_device.value is not None:
             return None

@@ -21,7 +21,7 @@ from jaxmcmc.kernels.hastings import MetropolisHastings
 from jaxmcmc.kernels.walk import RandomWalk
 from jaxmcmc.names import named_leaves, path_name
 from jaxmcmc.planning import make_plan
-from jaxmcmc.problems import Block
+from jaxmcmc.problems import BlockFacts
 
 
 class Job(Struct):
@@ -49,7 +49,7 @@ class Job(Struct):
         return any(kernel.ragged for kernel in self.kernels)
 
     @property
-    def blocks(self) -> tuple[Block, ...]:
+    def blocks(self) -> tuple[BlockFacts, ...]:
         return tuple(_blocks(self.kernel, self.target, ""))
 
     @property
@@ -81,13 +81,13 @@ class Job(Struct):
         return jax.tree.unflatten(structure, map(convert, self.target.leaves, leaves))
 
 
-def _blocks(kernel: Kernel, target: Target, name: str) -> Iterator[Block]:
+def _blocks(kernel: Kernel, target: Target, name: str) -> Iterator[BlockFacts]:
     if isinstance(kernel, Gibbs):
         for label, (inner, block) in zip(kernel.labels, kernel.blocks(target)):
             yield from _blocks(inner, block, f"{name}.{label}" if name else label)
     else:
         walks = isinstance(kernel, RandomWalk | MetropolisHastings)
-        yield Block(name, walks and kernel.tuner(target) is None)
+        yield BlockFacts(name, walks and kernel.tuner(target) is None)
 
 
 def make_job(

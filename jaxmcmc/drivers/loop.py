@@ -29,7 +29,7 @@ Tally = dict[str, dict[str, jax.Array]]
 """Counts of acceptances and faults, by Gibbs block ("" without blocks) and then by name."""
 
 
-class Walk(NamedTuple):
+class Routine(NamedTuple):
     """What one chain does."""
 
     noise: Callable[[Stream], PyTree]
@@ -41,18 +41,18 @@ class Walk(NamedTuple):
     job: Job
 
 
-def block_length(walk: Walk, carry: PyTree, limit: int) -> int:
+def block_length(routine: Routine, carry: PyTree, limit: int) -> int:
     """As many steps as keep a block's arrays in cache, or on a GPU keep it busy."""
     chains = len(jax.tree.leaves(carry)[0])
     word = jax.ShapeDtypeStruct((), jnp.uint32)
     noise = stage(
-        lambda n: walk.noise(Stream((n, n), n, walk.job.target.dtype)), word, name="noise"
+        lambda n: routine.noise(Stream((n, n), n, routine.job.target.dtype)), word, name="noise"
     )
-    row = jax.eval_shape(walk.step, noise.output, template_of(carry, skip_axes=1))[2]
-    store = stage(walk.store, row, name="keep")
+    row = jax.eval_shape(routine.step, noise.output, template_of(carry, skip_axes=1))[2]
+    store = stage(routine.store, row, name="keep")
     sizes = (size_of(noise.output), size_of(row) // 2, noise.trace.largest, store.trace.largest)
     size, cache = max(1, *sizes), 2**14 if on_cpu() else 2**22
-    length = min(max(cache // (lanes(walk.job, chains) * size), 16), 512)
+    length = min(max(cache // (lanes(routine.job, chains) * size), 16), 512)
     length = min(length, max(1, max(cache, 2**20) // (chains * size)))
     return min(1 << (length.bit_length() - 1), limit)
 
@@ -67,7 +67,7 @@ def first_row(start: Any, block: int, thin: int) -> Any:
 
 
 def advance(
-    walk: Walk,
+    routine: Routine,
     seeds: Seed,
     carry: PyTree,
     start: Any,
@@ -89,12 +89,12 @@ def advance(
 
     @jax.jit
     def noise_at(t: jax.Array, seed: Seed) -> PyTree:
-        return walk.noise(Stream(seed, origin + t, walk.job.target.dtype, _COMMON))
+        return routine.noise(Stream(seed, origin + t, routine.job.target.dtype, _COMMON))
 
     seed, own = template_of((seeds, carry), skip_axes=1)
-    _, info, row = jax.eval_shape(walk.step, jax.eval_shape(noise_at, start, seed), own)
-    store, nothing = jax.jit(jax.vmap(walk.store)), jax.eval_shape(_tally, info)
-    stretch = 1 if on_cpu() or walk.job.ragged else min(block, _STRETCH)
+    _, info, row = jax.eval_shape(routine.step, jax.eval_shape(noise_at, start, seed), own)
+    store, nothing = jax.jit(jax.vmap(routine.store)), jax.eval_shape(_tally, info)
+    stretch = 1 if on_cpu() or routine.job.ragged else min(block, _STRETCH)
 
     def run_block(index: jax.Array, state: PyTree) -> PyTree:
         first = index * block
@@ -106,7 +106,7 @@ def advance(
 
             def run_step(t: jax.Array, state: PyTree, keep: Callable[..., PyTree]) -> PyTree:
                 carry, tally, recent = state
-                moved, info, row = walk.step(_get(noise, t - first), carry)
+                moved, info, row = routine.step(_get(noise, t - first), carry)
                 if rows:
                     # Every step overwrites its draw's row, which is cheaper than asking whether to.
                     slot = lax.div(t, jnp.int32(thin)) - base - offset
@@ -125,13 +125,12 @@ def advance(
                 new = jnp.where(fresh.reshape(1, rows, *[1] * (new.ndim - 2)), new, old)
             return _put(whole, new, offset, 1)
 
-        carry, tally, recent = over_chains(walk.job, run_chain)(seeds, state[0])
+        carry, tally, recent = over_chains(routine.job, run_chain)(seeds, state[0])
         stored = jax.tree.map(merge, state[2], recent) if rows else state[2]
         return carry, jax.tree.map(jnp.add, state[1], tally), stored
 
-    stored = jax.tree.map(
-        lambda x: lax.empty((chains, capacity, *x.shape), x.dtype), jax.eval_shape(walk.store, row)
-    )
+    kept = jax.eval_shape(routine.store, row)
+    stored = jax.tree.map(lambda x: lax.empty((chains, capacity, *x.shape), x.dtype), kept)
     state = carry, zeros_of(nothing, chains), stored
     if capacity == block and thin == 1 and starts_at_zero:  # one block, so less to compile
         return run_block(jnp.int32(0), state)

@@ -37,7 +37,7 @@ def unpack(tree: PyTree, xp: Any = np) -> PyTree:
     def one(node: Any) -> PyTree:
         if not isinstance(node, Packed):
             return node
-        found = {}
+        found: dict[int, Any] = {}
         for stack, places in zip(map(xp.asarray, node.stacks), node.places):
             found |= {place: stack[..., index] for index, place in enumerate(places)}
         return node.structure.unflatten(found[place] for place in sorted(found))

@@ -9,13 +9,13 @@ import numpy as np
 
 from jaxmcmc.core.arrays import PyTree, repeat, take, zeros_of
 from jaxmcmc.core.inputs import count
-from jaxmcmc.core.kernel import WARMUP, Info, Plan, Window
+from jaxmcmc.core.kernel import WARMUP, Agenda, Info, Window
 from jaxmcmc.core.noise import MAX_STEPS, Seed
 from jaxmcmc.core.struct import Struct
 from jaxmcmc.core.target import Point
 from jaxmcmc.drivers.batching import over_chains
 from jaxmcmc.drivers.job import Job
-from jaxmcmc.drivers.loop import Walk, advance, block_length
+from jaxmcmc.drivers.loop import Routine, advance, block_length
 from jaxmcmc.drivers.starts import Footing, begin
 
 _WINDOW_NUMBERS = 2**20
@@ -65,8 +65,8 @@ def begin_chains(job: Job, positions: PyTree) -> tuple[Point, Footing]:
     return over_chains(job, functools.partial(begin, job))(positions)
 
 
-def sampling(job: Job, tuning: PyTree) -> Walk:
-    """The walk whose carry is a point, and which stores a draw and its stats."""
+def sampling(job: Job, tuning: PyTree) -> Routine:
+    """The routine whose carry is a point, and which stores a draw and its stats."""
     kernel, target = job.kernel, job.target
 
     @jax.jit
@@ -75,7 +75,7 @@ def sampling(job: Job, tuning: PyTree) -> Walk:
         info = _summable(info)
         return point, info, (point.x, info.stats | ({} if point.lp is None else {"lp": point.lp}))
 
-    return Walk(
+    return Routine(
         lambda stream: kernel.noise(target, stream, tuning),
         step,
         lambda row: (job.kept(row[0]), row[1]),
@@ -113,7 +113,7 @@ def start_warmup(
     chains, total = len(places[0]), jnp.asarray(total, jnp.int32)
     together = jnp.stack([jnp.all(x == x[:1]) for x in places]).all() & (chains > 1)
     shared = job.tuner.start(
-        job.target, tuning, Plan(total, jnp.asarray(flexible), together, chains, length)
+        job.target, tuning, Agenda(total, jnp.asarray(flexible), together, chains, length)
     )
     return Warmup(
         shared, (points, repeat(job.tuner.scratch(job.target, shared), chains)), 0 * total, total
@@ -137,16 +137,16 @@ def explore(
         point, info, scratch, seen = tuner.explore(target, noise, chain[0], shared, chain[1])
         return (point, scratch), info, ((seen, info.accepted), point.x if keep else None)
 
-    walk = Walk(
+    routine = Routine(
         lambda stream: tuner.noise(target, stream, shared),
         step,
         lambda row: (row[0], job.kept(row[1]) if keep else None),
         job,
     )
-    blocks = -(-length // block_length(walk, warmup.chains, length))
+    blocks = -(-length // block_length(routine, warmup.chains, length))
     steps = round_steps(warmup.done, warmup.total, length)
     chains, _, rows = advance(
-        walk,
+        routine,
         seeds,
         warmup.chains,
         0,
@@ -200,9 +200,9 @@ def warm_up(
     if not total:
         return points, tuning
     if not job.tuner:
-        walk = sampling(job, tuning)
-        block = block_length(walk, points, total)
-        return advance(walk, seeds, points, 0, total, block=block, capacity=0)[0], tuning
+        routine = sampling(job, tuning)
+        block = block_length(routine, points, total)
+        return advance(routine, seeds, points, 0, total, block=block, capacity=0)[0], tuning
     warmup = start_warmup(job, tuning, points, total, schedule.flexible, length)
     warmup, _ = tune(job, seeds, warmup, total, length)
     return warmup.chains[0], job.tuner.finish(job.target, warmup.shared)

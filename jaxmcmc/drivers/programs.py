@@ -3,7 +3,6 @@
 import collections
 import threading
 from collections.abc import Callable, Hashable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
@@ -12,16 +11,17 @@ import numpy as np
 
 from jaxmcmc.core.arrays import PyTree, bytes_of, take, template_of
 from jaxmcmc.core.hardware import exact_products, on_cpu
-from jaxmcmc.core.kernel import Kernel, Plan, Window
+from jaxmcmc.core.kernel import Agenda, Kernel, Window
 from jaxmcmc.core.noise import Stream
 from jaxmcmc.core.promotion import usual_promotion
 from jaxmcmc.core.staging import by_value, stage
 from jaxmcmc.drivers import phases
 from jaxmcmc.drivers.batching import Groups, over_chains
-from jaxmcmc.drivers.devices import Spread, place
+from jaxmcmc.drivers.compiling import Program, compiler_options
+from jaxmcmc.drivers.devices import Layout
 from jaxmcmc.drivers.job import Job
 from jaxmcmc.drivers.loop import advance, block_length, rows_per_block
-from jaxmcmc.drivers.packing import pack, unpack
+from jaxmcmc.drivers.packing import pack
 from jaxmcmc.drivers.phases import Warmup
 from jaxmcmc.kernels.audit import audit, has_conditionals
 
@@ -29,35 +29,17 @@ _CACHED_JOBS = 32
 _CHUNK_BYTES = {True: 2**20, False: 2**26}  # by whether the device is a CPU
 
 
-class Program:
-    """One function of a job's leaves and further arguments, compiling in the background."""
-
-    def __init__(self, options: dict[str, Any], lowered: Any, shardings: PyTree = None) -> None:
-        packed, self._shardings = template_of(lowered.out_info), shardings
-        self.output = jax.eval_shape(lambda output: unpack(output, jnp), packed)
-        self._packs = jax.tree.structure(packed) != jax.tree.structure(self.output)
-        compiler = ThreadPoolExecutor(1)
-        self._compiled = compiler.submit(lowered.compile, options)
-        compiler.shutdown(wait=False)
-
-    def __call__(self, *arguments: PyTree) -> PyTree:
-        if self._shardings:
-            arguments = jax.tree.map(place, arguments, self._shardings)
-        output = self._compiled.result()(*arguments)
-        return unpack(output) if self._packs else output
-
-
 class Programs:
     """Every piece for one job's structure, each built when it is first needed."""
 
-    def __init__(self, job: Job, groups: Groups, spread: Spread | None) -> None:
+    def __init__(self, job: Job, groups: Groups, layout: Layout | None) -> None:
         # Only shapes are held, so that the cache does not keep the data alive.
         leaves, self._structure = jax.tree.flatten(job)
         self._leaves = [jax.ShapeDtypeStruct(t.shape, t.dtype) for t in map(jax.typeof, leaves)]
-        self.groups, self.spread = groups, spread
+        self.groups, self.layout = groups, layout
         self._built: dict[Hashable, Any] = {}
-        self._options = _compiler_options(job)
-        self.timed = not (spread and spread.mesh.is_multi_process)
+        self._options = compiler_options(job)
+        self.timed = not (layout and layout.mesh.is_multi_process)
         """Whether a clock may cut a run into chunks. Processes must all cut it alike."""
         self.steps_per_second = 0.0 if self.timed else 2**30 / ((job.work + 200) * groups.width)
         self.begin = self._build(_begin_all, _stacked(job.target.template, groups.chains), effort=1)
@@ -68,7 +50,7 @@ class Programs:
 
     def _of_group(self, template: PyTree) -> PyTree:
         stacked = _stacked(template, self.groups.width)
-        return self.spread.by_chain(stacked) if self.spread else stacked
+        return self.layout.by_chain(stacked) if self.layout else stacked
 
     def _build(
         self, function: Callable[..., PyTree], *templates: PyTree, effort: int = 3
@@ -81,8 +63,8 @@ class Programs:
         templates = (self._leaves, *templates)
         options = self._options | ({"xla_backend_optimization_level": effort} if on_cpu() else {})
         with exact_products(), usual_promotion():
-            if self.spread:
-                return Program(options, *self.spread.lower(of_leaves, templates))
+            if self.layout:
+                return Program(options, *self.layout.lower(of_leaves, templates))
             return Program(options, jax.jit(of_leaves).lower(*templates))
 
     def _once(self, key: Hashable, build: Callable[[], Any]) -> Any:
@@ -95,14 +77,14 @@ class Programs:
             sizes = {}
 
             def chunk(job: Job, tuning: PyTree, seeds: PyTree, points: PyTree, span: Any) -> PyTree:
-                walk = phases.sampling(job, tuning)
-                block = sizes["block"] = block_length(walk, points, 2**30)
+                routine = phases.sampling(job, tuning)
+                block = sizes["block"] = block_length(routine, points, 2**30)
                 row = self.groups.width * (bytes_of(job.kept_template) + 9)
                 rows = rows_per_block(block, thin)
                 budget = _CHUNK_BYTES[on_cpu()]
                 sizes["capacity"] = max(1, budget // (row * rows)) * rows
-                packed = (lambda tree: tree) if self.spread else pack
-                packing = walk._replace(store=lambda row: tuple(map(packed, walk.store(row))))
+                packed = (lambda tree: tree) if self.layout else pack
+                packing = routine._replace(store=lambda row: tuple(map(packed, routine.store(row))))
                 points, tally, rows = advance(packing, seeds, points, *span, thin=thin, **sizes)
 
                 def position(x: PyTree) -> PyTree:
@@ -120,8 +102,8 @@ class Programs:
     def tuner(self, job: Job, length: int, keep: bool) -> "Rounds":
         groups = self.groups
 
-        def start(job: Job, tuning: PyTree, points: PyTree, plan: Any) -> Warmup:
-            return phases.start_warmup(job, tuning, points, plan[0], plan[1] > 0, length)
+        def start(job: Job, tuning: PyTree, points: PyTree, agenda: Any) -> Warmup:
+            return phases.start_warmup(job, tuning, points, agenda[0], agenda[1] > 0, length)
 
         def tune(job: Job, seeds: PyTree, warmup: Warmup, until: Any) -> PyTree:
             warmup, draws = phases.tune(job, seeds, warmup, until, length, keep)
@@ -144,7 +126,7 @@ class Programs:
             warmup = starting.output
             # Sharing out a round costs more than a small one takes.
             work = groups.chains * length * (job.work + 200) * (4 if job.ragged else 1)
-            if not self.spread and (groups.number == 1 or work < 2**21):
+            if not self.layout and (groups.number == 1 or work < 2**21):
                 seeds = _stacked(template_of(self._seeds, skip_axes=1), groups.chains)
                 until = jax.ShapeDtypeStruct((), np.int32)
                 return Rounds(starting, together=self._build(tune, seeds, warmup, until, effort=1))
@@ -165,7 +147,8 @@ class Programs:
         if not has_conditionals(job.kernel, job.target):
             return None
         seed = template_of(self._seeds, skip_axes=1)
-        return self._once("auditor", lambda: self._build(check, self._tuning, seed, self._position))
+        templates = self._tuning, seed, self._position
+        return self._once("auditor", lambda: self._build(check, *templates, effort=1))
 
 
 class Chunked(NamedTuple):
@@ -191,14 +174,14 @@ def programs_for(job: Job, chains: int) -> tuple[Programs, list[jax.Array]]:
     """The job's programs, and its leaves on the device to call them with."""
     leaves, structure = jax.tree.flatten(job)
     distinct = {id(leaf): leaf for leaf in leaves}  # each staged function lists the same data
-    spread = Spread.of(chains)
-    placed = dict(zip(distinct, (spread.replicate if spread else _place)(list(distinct.values()))))
+    layout = Layout.of(chains)
+    placed = dict(zip(distinct, (layout.replicate if layout else _place)(list(distinct.values()))))
     leaves = [placed[id(leaf)] for leaf in leaves]
-    groups = Groups.of(job, chains, spread)
+    groups = Groups.of(job, chains, layout)
     shapes = tuple((leaf.shape, leaf.dtype) for leaf in leaves)
-    key = (structure, shapes, groups, spread or jax.default_device.value, custom_behaviour(job))
+    key = (structure, shapes, groups, layout or jax.default_device.value, custom_behaviour(job))
     with _cache_lock:
-        programs = _cache[key] = _cache.get(key) or Programs(job, groups, spread)
+        programs = _cache[key] = _cache.get(key) or Programs(job, groups, layout)
         _cache.move_to_end(key)
         if len(_cache) > _CACHED_JOBS:
             _cache.popitem(last=False)
@@ -218,7 +201,8 @@ def _stacked(template: PyTree, chains: int) -> PyTree:
 
 
 def _begin_all(job: Job, positions: PyTree) -> PyTree:
-    return *phases.begin_chains(job, positions), job.kernel.init(job.target)
+    points, footing = phases.begin_chains(job, positions)
+    return points, footing, job.kernel.init_among(job.target, points)
 
 
 def _runs_user_code(tree: PyTree) -> bool:
@@ -240,7 +224,7 @@ def custom_behaviour(job: Job) -> Hashable:
         if not tuner:
             return moved
         clock = word.astype(np.int32)
-        shared = tuner.start(target, tuning, Plan(clock, clock > 0, clock > 0, 1, 1))
+        shared = tuner.start(target, tuning, Agenda(clock, clock > 0, clock > 0, 1, 1))
         noise, scratch = tuner.noise(target, stream, shared), tuner.scratch(target, shared)
         _, info, scratch, seen = tuner.explore(target, noise, point, shared, scratch)
         seen = take((seen, info.accepted), (None, None))
@@ -252,18 +236,3 @@ def custom_behaviour(job: Job) -> Hashable:
     data = jax.tree.map(lambda x: x if isinstance(x, jax.Array) else np.asarray(x), job)
     staged = stage(rehearse, word, job.target.template, name="the kernel", data=data)
     return staged.trace, *map(by_value, staged.constants)
-
-
-def _compiler_options(job: Job) -> dict[str, Any]:
-    if not on_cpu():
-        return {}
-    options: dict[str, Any] = {
-        "xla_cpu_prefer_vector_width": 512,
-        "xla_llvm_disable_expensive_passes": True,  # they cost compiling and gain nothing here
-    }
-    if job.work < 2**18:  # handing small loops to other threads costs more than it saves
-        passes = ["cpu-parallel-task-assigner"]
-        if job.target.dtype == np.float64:  # precise enough to add short sums in one fused pass
-            passes.append("tree_reduction_rewriter")
-        options["xla_disable_hlo_passes"] = ",".join(passes)
-    return options

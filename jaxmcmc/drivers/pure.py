@@ -71,16 +71,16 @@ def _run(
     job: Job, schedule: Schedule, seed: Seed, points: PyTree, footing: Footing, tuning: PyTree
 ) -> Result:
     kernel, target, chains = job.kernel, job.target, schedule.chains
-    tuning = kernel.init(target) if tuning is None else tuning
+    tuning = kernel.init_among(target, points) if tuning is None else tuning
     points, tuning = warm_up(job, schedule, chain_seeds(seed, WARMING, chains), points, tuning)
-    walk = sampling(job, tuning)
+    routine = sampling(job, tuning)
     points, tally, (draws, stats) = advance(
-        walk,
+        routine,
         chain_seeds(seed, SAMPLING, chains),
         points,
         0,
         schedule.steps,
-        block=block_length(walk, points, schedule.steps),
+        block=block_length(routine, points, schedule.steps),
         capacity=schedule.draws,
         thin=schedule.thin,
     )

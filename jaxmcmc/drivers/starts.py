@@ -17,7 +17,6 @@ from jaxmcmc.core.arrays import (
     take,
     template_of,
 )
-from jaxmcmc.core.indexing import looks_up, require_indices_in_range
 from jaxmcmc.core.inputs import as_position, count, list_shape, nan_in, require_memory, under_trace
 from jaxmcmc.core.kernel import Kernel
 from jaxmcmc.core.noise import STARTING, Seed, chain_seeds, key_of
@@ -26,6 +25,7 @@ from jaxmcmc.core.staging import Staged, stage
 from jaxmcmc.core.struct import Struct
 from jaxmcmc.core.target import Point
 from jaxmcmc.dist.law import key_template
+from jaxmcmc.drivers.indexing import looks_up, require_indices_in_range
 from jaxmcmc.drivers.job import Job
 from jaxmcmc.result import Result, State
 from jaxmcmc.storage.trees import recast, same_layout

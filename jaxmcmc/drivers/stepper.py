@@ -109,9 +109,9 @@ class Stepper:
         schedule, groups = self.schedule, self.groups
         seeds, warmup = chain_seeds(self.seed, WARMING, schedule.chains), place.rounds
         if warmup is None:
-            plan = np.int32([schedule.warmup, schedule.flexible])
+            agenda = np.int32([schedule.warmup, schedule.flexible])
             points = groups.join([each.points for each in place.groups])
-            warmup = self.rounds.start(self.leaves, place.tuning, points, plan)
+            warmup = self.rounds.start(self.leaves, place.tuning, points, agenda)
         if self.rounds.together:
             stretches = self._together(seeds, warmup)
         else:

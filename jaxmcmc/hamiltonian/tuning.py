@@ -35,7 +35,7 @@ class Tuning(Struct):
     spread: jax.Array
     """The leaps' scale in each coordinate, relative to the metric's."""
     superchains: jax.Array
-    """If not 0, the chains began as this many equal groups, perhaps of one, each at its own point."""
+    """If not 0, the chains began as this many equal groups (even of one), each at one point."""
     learnt: jax.Array
     kernel: str = static()
     """Whose it is: one kernel's step size does not suit another."""

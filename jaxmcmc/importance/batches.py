@@ -1,14 +1,12 @@
 """Taking many points a batch at a time."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import numpy as np
 
 from jaxmcmc.core.arrays import PyTree, take
 from jaxmcmc.core.hardware import on_cpu
-from jaxmcmc.core.noise import Seed, Stream
 from jaxmcmc.core.staging import traces_in
 
 BUFFER = 2**20
@@ -21,12 +19,6 @@ def batch_width(functions: PyTree, size: int, most: int | None = None) -> int:
     largest = max(size, *(trace.largest for trace in traces_in(functions)))
     # A few at once even if each is large: they then share one pass over the data.
     return min(most, max(4, 2 ** (BUFFER // largest).bit_length() // 2))
-
-
-def stream_in_loop(seed: Seed, step: Any, dtype: Any) -> Stream:
-    """The barrier keeps the hash in one piece: XLA would hoist its parts, and compile each."""
-    seed, step = jax.lax.optimization_barrier((seed, step))
-    return Stream(seed, step, dtype)
 
 
 def from_host(program: Callable[[PyTree], PyTree], items: PyTree, width: int) -> PyTree:

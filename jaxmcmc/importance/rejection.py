@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxmcmc.core.arrays import PyTree, as_array, bytes_of, is_float, is_traced, take, zeros_of
 from jaxmcmc.core.inputs import count, require_memory
+from jaxmcmc.core.mistakes import checked_call
 from jaxmcmc.core.promotion import usual_promotion
 from jaxmcmc.core.struct import Struct, is_valid, static
 from jaxmcmc.importance.batches import store
@@ -24,7 +25,7 @@ _SLACK = 1e-5
 """How far a log bound may be exceeded, beyond rounding: it may be given to a few decimals."""
 
 
-class Tally(Struct):
+class Totals(Struct):
     """Totals over every proposal so far."""
 
     proposed: Any
@@ -37,7 +38,7 @@ class Tally(Struct):
     """The largest log weight, less its possible rounding."""
 
     @classmethod
-    def empty(cls, dtype: np.dtype) -> "Tally":
+    def empty(cls, dtype: np.dtype) -> "Totals":
         zero, nothing = np.int32(0), dtype.type(-np.inf)
         return cls(zero, zero, zero, zero, nothing, nothing)
 
@@ -54,13 +55,13 @@ class Tally(Struct):
 
 class RejectionResult(ImportanceResult):
     log_bound: Any
-    tally: Tally
+    totals: Totals
     bound_estimated: bool = static()
     """Whether the bound was found by a search, and so is not proven."""
 
     @property
     def acceptance_rate(self) -> Any:
-        return self.tally.accepted / self.tally.proposed
+        return self.totals.accepted / self.totals.proposed
 
     def report(self) -> str:
         return (
@@ -69,33 +70,34 @@ class RejectionResult(ImportanceResult):
         )
 
     def own_problems(self) -> Iterator[Problem]:
-        tally, draws = self.tally, len(jax.tree.leaves(self.draws)[0])
-        yield from fault_problems(tally.nan, tally.infinite, tally.proposed)
-        if failure := _failure(tally, self.log_bound, draws):
+        totals, draws = self.totals, len(jax.tree.leaves(self.draws)[0])
+        yield from fault_problems(totals.nan, totals.infinite, totals.proposed)
+        if failure := _failure(totals, self.log_bound, draws):
             yield failure
 
 
-def _failure(tally: Tally, log_bound: Any, draws: int, where: str = "") -> Problem | None:
-    if tally.violates(log_bound):
+def _failure(totals: Totals, log_bound: Any, draws: int, where: str = "") -> Problem | None:
+    if totals.violates(log_bound):
         return Problem(
             "bound",
-            f"The bound is violated: logdensity - proposal.log_prob reaches {tally.peak:.7g}"
+            f"The bound is violated: logdensity - proposal.log_prob reaches {totals.peak:.7g}"
             f"{where}, above the log bound {log_bound:.7g}. Raise log_bound, or leave it out to "
             "have it estimated. If no bound holds, use a proposal with heavier tails.",
         )
-    if tally.accepted >= draws:
+    if totals.accepted >= draws:
         return None
-    seen = f"The largest log weight was {tally.peak:.7g}, and the log bound is {log_bound:.7g}."
-    if tally.peak == -np.inf:
-        seen = f"None had a valid weight: {tally.nan:,} were NaN and {tally.infinite:,} infinite."
+    seen = f"The largest log weight was {totals.peak:.7g}, and the log bound is {log_bound:.7g}."
+    if totals.peak == -np.inf:
+        seen = f"None had a valid weight: {totals.nan:,} were NaN and {totals.infinite:,} infinite."
     return Problem(
         "acceptance",
-        f"The acceptance rate is too low for {draws:,} draws: {tally.accepted:,} of "
-        f"{tally.proposed:,} proposals were accepted. {seen} Use a proposal closer to the target "
+        f"The acceptance rate is too low for {draws:,} draws: {totals.accepted:,} of "
+        f"{totals.proposed:,} proposals were accepted. {seen} Use a proposal closer to the target "
         "or a tighter bound, raise max_proposals, or use mc.sample.",
     )
 
 
+@checked_call
 def rejection(
     key: jax.Array,
     logdensity: Callable[..., Any],
@@ -168,33 +170,33 @@ def _try(weigher: Weigher, number: jax.Array) -> tuple[PyTree, jax.Array, jax.Ar
 
 @functools.partial(jax.jit, static_argnums=3)
 def _screen(
-    weigher: Weigher, log_bound: Any, tally: Tally, size: int
-) -> tuple[Tally, PyTree, jax.Array, jax.Array]:
-    """The next batch: the new tally, the proposals, which are accepted, and their log weights."""
-    numbers = tally.proposed + jax.lax.iota(np.int32, size)
+    weigher: Weigher, log_bound: Any, totals: Totals, size: int
+) -> tuple[Totals, PyTree, jax.Array, jax.Array]:
+    """The next batch: the new totals, the proposals, which are accepted, and their log weights."""
+    numbers = totals.proposed + jax.lax.iota(np.int32, size)
     # Or XLA repeats part of the densities' work for each total below.
     values, uniforms, raw, lq = jax.lax.optimization_barrier(weigher.over(_try, numbers))
     log_weights = usable(raw)
     accepted = uniforms < jnp.exp(log_weights - log_bound)
     rounding = 4 * np.finfo(weigher.dtype).eps * (abs(log_weights) + 2 * abs(lq))
-    tally = Tally(
-        tally.proposed + size,
-        tally.accepted + accepted.sum(dtype=np.int32),
-        tally.nan + jnp.isnan(raw).sum(dtype=np.int32),
-        tally.infinite + (raw == jnp.inf).sum(dtype=np.int32),
-        jnp.logaddexp(tally.log_total, normalise(log_weights)[1]),
-        jnp.maximum(tally.peak, usable(log_weights - rounding).max()),
+    totals = Totals(
+        totals.proposed + size,
+        totals.accepted + accepted.sum(dtype=np.int32),
+        totals.nan + jnp.isnan(raw).sum(dtype=np.int32),
+        totals.infinite + (raw == jnp.inf).sum(dtype=np.int32),
+        jnp.logaddexp(totals.log_total, normalise(log_weights)[1]),
+        jnp.maximum(totals.peak, usable(log_weights - rounding).max()),
     )
-    return tally, values, accepted, log_weights
+    return totals, values, accepted, log_weights
 
 
 def _result(
-    values: PyTree, tally: Tally, log_bound: Any, valid: Any, estimated: bool
+    values: PyTree, totals: Totals, log_bound: Any, valid: Any, estimated: bool
 ) -> RejectionResult:
     # The mean weight has less variance than the acceptance rate times the bound.
-    proposed = tally.proposed.astype(tally.log_total.dtype)
-    log_evidence = tally.log_total - (jnp if is_traced(tally) else np).log(proposed)
-    return RejectionResult(values, log_evidence, valid, log_bound, tally, estimated)
+    proposed = totals.proposed.astype(totals.log_total.dtype)
+    log_evidence = totals.log_total - (jnp if is_traced(totals) else np).log(proposed)
+    return RejectionResult(values, log_evidence, valid, log_bound, totals, estimated)
 
 
 def _on_host(
@@ -205,13 +207,13 @@ def _on_host(
     for _ in range(_ATTEMPTS if estimated else 1):
         if estimated:
             log_bound = weigher.dtype.type(find_bound(weigher, highest))
-        tally = Tally.empty(weigher.dtype)
-        while tally.goes_on(log_bound, draws, limit):
-            filled, batch = tally.accepted, _screen(weigher, log_bound, tally, size)
-            tally, values, accepted, log_weights = jax.tree.map(lambda x: np.asarray(x)[()], batch)
+        totals = Totals.empty(weigher.dtype)
+        while totals.goes_on(log_bound, draws, limit):
+            filled, batch = totals.accepted, _screen(weigher, log_bound, totals, size)
+            totals, values, accepted, log_weights = jax.tree.map(lambda x: np.asarray(x)[()], batch)
             store(kept, filled, take(values, np.flatnonzero(accepted)))
         highest = take(values, [log_weights.argmax()])
-        if not tally.violates(log_bound):
+        if not totals.violates(log_bound):
             break
     else:
         if estimated:
@@ -220,29 +222,29 @@ def _on_host(
                 f"{describe(take(highest, 0))}. Give a log_bound, or use a proposal with heavier "
                 "tails."
             )
-    where = f" at {describe(take(highest, 0))}" if tally.violates(log_bound) else ""
-    if failure := _failure(tally, log_bound, draws, where):
-        raise ValueError(failure + (blame_data(data) if tally.nan else ""))
-    return _result(kept, tally, log_bound, np.True_, estimated)
+    where = f" at {describe(take(highest, 0))}" if totals.violates(log_bound) else ""
+    if failure := _failure(totals, log_bound, draws, where):
+        raise ValueError(failure + (blame_data(data) if totals.nan else ""))
+    return _result(kept, totals, log_bound, np.True_, estimated)
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3))
 def _traced(weigher: Weigher, log_bound: Any, draws: int, limit: int) -> RejectionResult:
     size, valid = weigher.batch_size(draws), is_valid(weigher.law)
 
-    def goes_on(carry: tuple[Tally, PyTree]) -> jax.Array:
+    def goes_on(carry: tuple[Totals, PyTree]) -> jax.Array:
         hopeful = valid & (log_bound < jnp.inf) & carry[0].goes_on(log_bound, draws, limit)
         return hopeful | (carry[0].proposed == 0)
 
-    def fill(carry: tuple[Tally, PyTree]) -> tuple[Tally, PyTree]:
+    def fill(carry: tuple[Totals, PyTree]) -> tuple[Totals, PyTree]:
         before, kept = carry
-        tally, values, accepted, _ = _screen(weigher, log_bound, before, size)
+        totals, values, accepted, _ = _screen(weigher, log_bound, before, size)
         rows = jnp.where(
             accepted, before.accepted + jnp.cumsum(accepted, dtype=np.int32) - 1, draws
         )
-        return tally, jax.tree.map(lambda k, x: k.at[rows].set(x, mode="drop"), kept, values)
+        return totals, jax.tree.map(lambda k, x: k.at[rows].set(x, mode="drop"), kept, values)
 
-    start = Tally.empty(weigher.dtype), zeros_of(weigher.template, draws)
-    tally, kept = jax.lax.while_loop(goes_on, fill, start)
-    failed = ~valid | tally.violates(log_bound) | (tally.accepted < draws)
-    return _result(spoil(kept, failed), tally, log_bound, valid, False)
+    start = Totals.empty(weigher.dtype), zeros_of(weigher.template, draws)
+    totals, kept = jax.lax.while_loop(goes_on, fill, start)
+    failed = ~valid | totals.violates(log_bound) | (totals.accepted < draws)
+    return _result(spoil(kept, failed), totals, log_bound, valid, False)

@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxmcmc.core.arrays import PyTree, bytes_of, namespace
 from jaxmcmc.core.inputs import count, require_memory
+from jaxmcmc.core.mistakes import checked_call
 from jaxmcmc.core.noise import STARTING, Seed
 from jaxmcmc.core.struct import Struct, is_valid, static
 from jaxmcmc.diagnostics import pareto_k
@@ -81,6 +82,7 @@ class SIRResult(ImportanceResult):
             )
 
 
+@checked_call
 def sir(
     key: jax.Array,
     logdensity: Callable[..., Any],

@@ -16,12 +16,12 @@ import numpy as np
 from jaxmcmc.core.arrays import PyTree, default_float, is_float, is_traced, size_of, take
 from jaxmcmc.core.hardware import on_cpu
 from jaxmcmc.core.inputs import as_data, nan_in, precision, stage_density, under_trace
-from jaxmcmc.core.lanes import in_batches
 from jaxmcmc.core.noise import SAMPLING, Seed, Stream, chain_seeds, seed_of
 from jaxmcmc.core.staging import Staged, traces_in
 from jaxmcmc.core.struct import Struct, static
 from jaxmcmc.dist.law import Law, as_law
 from jaxmcmc.importance.batches import batch_width, from_host
+from jaxmcmc.lanes import in_batches
 
 MAX_PROPOSALS = 2_000_000_000
 """Proposals are numbered in int32, with room for a last batch."""

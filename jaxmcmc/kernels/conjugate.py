@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmcmc import dist
-from jaxmcmc.adaptation.spread import Bracket
+from jaxmcmc.adaptation.extent import Bracket
 from jaxmcmc.analysis.proof import Proof, prove
 from jaxmcmc.constraints import Simplex
 from jaxmcmc.core.arrays import PyTree, select

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxmcmc.adaptation.partners import Partners, PartnerTuner
 from jaxmcmc.adaptation.walk import WalkTuner
@@ -51,6 +52,11 @@ class Ensemble(Kernel):
     def init(self, target: Target) -> Partners:
         return Partners.initial(target)
 
+    def init_among(self, target: Target, starts: Point) -> Partners:
+        partners = self.init(target)
+        room, walkers = len(partners.places), len(starts.x)
+        return partners.replace(places=starts.x[np.arange(room) * walkers // room])
+
     def tuner(self, target: Target) -> Tuner:
         return PartnerTuner(self, WalkTuner(RandomWalk()))
 
@@ -59,7 +65,7 @@ class Ensemble(Kernel):
         first, second = (tuning.places[word % len(tuning.places)] for word in stream.seed())
         stretching, hopping = kind < self.stretch, size < _HOPS
         gamma = jnp.where(hopping, 1, tuning.gamma * (0.7 + size / 2))
-        # With no warm-up there are no partners and no known scale, so the jitter tries them all.
+        # With no warm-up the partners may be a tight ball, so the jitter tries every scale.
         reach = jnp.where(tuning.walk.learnt, 1, jnp.exp(36 * size - 18))
         shift = gamma * (first - second) + reach * _jitter(stream, tuning.walk.root)
         # The classic limit of 2 is too bold in many dimensions.

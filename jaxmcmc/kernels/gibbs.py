@@ -5,10 +5,8 @@ import operator
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-import jax.numpy as jnp
-
-from jaxmcmc.core.arrays import PyTree, select
-from jaxmcmc.core.kernel import Info, Kernel, NaturalKernel, Plan, Tuner, Window, require_kernel
+from jaxmcmc.core.arrays import PyTree
+from jaxmcmc.core.kernel import Agenda, Info, Kernel, NaturalKernel, Tuner, Window, require_kernel
 from jaxmcmc.core.noise import Stream
 from jaxmcmc.core.struct import static
 from jaxmcmc.core.target import Part, Point, Target
@@ -109,11 +107,7 @@ class Gibbs(NaturalKernel):
             block, value = block.replace(context=leaves), block.moving.gather(leaves)
             before = kernel.locate(block, value, lp)
             after, info = update(index, block, before)
-            moved = kernel.value(block, after.x)
-            if after.log_jacobian is not None:
-                # A refused move must not drift by the rounding of a trip through the transform.
-                moved = select(jnp.any(after.x != before.x), moved, value)
-            leaves, lp = block.spread(moved), after.lp
+            leaves, lp = block.spread(kernel.value_after(block, value, before, after)), after.lp
             infos.append(info)
         return Point(target.moving.gather(leaves), lp), self._combine(infos, target)
 
@@ -146,8 +140,8 @@ class GibbsTuner(Tuner):
     def round_length(self, target: Target) -> int:
         return min(tuner.round_length(block) for tuner, block in self._tuners(target))
 
-    def start(self, target: Target, tuning: PyTree, plan: Plan) -> PyTree:
-        return [t.start(b, own, plan) for (t, b), own in zip(self._tuners(target), tuning)]
+    def start(self, target: Target, tuning: PyTree, agenda: Agenda) -> PyTree:
+        return [t.start(b, own, agenda) for (t, b), own in zip(self._tuners(target), tuning)]
 
     def scratch(self, target: Target, shared: PyTree) -> PyTree:
         return [t.scratch(b, own) for (t, b), own in zip(self._tuners(target), shared)]

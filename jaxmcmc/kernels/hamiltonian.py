@@ -35,6 +35,8 @@ class GradientKernel(Kernel):
         return Style()
 
     def requirements(self) -> Requirements:
+        if callable(self.step_size):
+            raise TypeError("A kernel takes no density: mc.sample(key, logdensity, init, kernel).")
         if self.step_size is not None:
             size = as_array(self.step_size, float)
             yield size.ndim == 0 and is_positive(size), "step_size must be one positive number"

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxmcmc.adaptation.spread import Axes
+from jaxmcmc.adaptation.extent import Axes
 from jaxmcmc.core.arrays import PyTree, as_array, select
 from jaxmcmc.core.kernel import Info, Kernel, NaturalKernel, Window
 from jaxmcmc.core.noise import Seed, Stream

@@ -12,12 +12,11 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxmcmc.core.arrays import PyTree, is_float, repeat, select, take
-from jaxmcmc.core.noise import Seed
+from jaxmcmc.core.noise import Seed, stream_in_loop
 from jaxmcmc.core.struct import Struct
 from jaxmcmc.core.target import Target
 from jaxmcmc.hamiltonian.dynamics import why_no_gradient
 from jaxmcmc.hamiltonian.metric import Metric
-from jaxmcmc.importance.batches import stream_in_loop
 
 MOST_MODES = 48
 MOST_TAIL = 0.2

@@ -9,11 +9,11 @@ from jax import lax
 
 from jaxmcmc.adaptation.fisher import fit_metric
 from jaxmcmc.core.arrays import PyTree
-from jaxmcmc.core.lanes import in_batches
-from jaxmcmc.core.noise import Seed
+from jaxmcmc.core.noise import Seed, stream_in_loop
 from jaxmcmc.core.target import Target
-from jaxmcmc.importance.batches import batch_width, stream_in_loop
+from jaxmcmc.importance.batches import batch_width
 from jaxmcmc.importance.weights import normalise, usable
+from jaxmcmc.lanes import in_batches
 from jaxmcmc.modes.atlas import MOST_TAIL, Atlas, Mode
 
 MOST_STEPS = 24

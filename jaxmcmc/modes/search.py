@@ -7,13 +7,13 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxmcmc.core.arrays import PyTree, select, take
-from jaxmcmc.core.lanes import in_batches
-from jaxmcmc.core.noise import Seed, Stream
+from jaxmcmc.core.noise import Seed, Stream, stream_in_loop
 from jaxmcmc.core.struct import Struct
 from jaxmcmc.core.target import Target
 from jaxmcmc.hamiltonian.metric import Metric
-from jaxmcmc.importance.batches import batch_width, stream_in_loop
+from jaxmcmc.importance.batches import batch_width
 from jaxmcmc.importance.weights import usable
+from jaxmcmc.lanes import in_batches
 from jaxmcmc.modes.atlas import MOST_MODES, MOST_TAIL, Atlas, Mode
 from jaxmcmc.modes.climb import MOST_STEPS, climb
 

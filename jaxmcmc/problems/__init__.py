@@ -1,11 +1,16 @@
 """Reasons to distrust a run, in words that say what to do next."""
 
-from jaxmcmc.problems.base import Block, Flags, Problem, SamplingWarning, warn
-from jaxmcmc.problems.faults import find_problems, precision_problems, wrong_conditionals
+from jaxmcmc.problems.base import BlockFacts, Flags, Problem, SamplingWarning, warn
+from jaxmcmc.problems.faults import (
+    find_problems,
+    precision_problems,
+    step_problems,
+    wrong_conditionals,
+)
 from jaxmcmc.problems.mixing import mixing_problems, scores
 
 __all__ = [
-    "Block",
+    "BlockFacts",
     "Flags",
     "Problem",
     "SamplingWarning",
@@ -13,6 +18,7 @@ __all__ = [
     "mixing_problems",
     "precision_problems",
     "scores",
+    "step_problems",
     "warn",
     "wrong_conditionals",
 ]

@@ -29,7 +29,7 @@ class Problem(str):
         return Problem, (self.kind, str(self))
 
 
-class Block(NamedTuple):
+class BlockFacts(NamedTuple):
     """What a report must know of one kernel in a sweep."""
 
     name: str
@@ -49,7 +49,7 @@ class Flags(Struct):
     improper: Any
     conditional_errors: dict[str, Any]
     steps: int = static()
-    blocks: tuple[Block, ...] = static(default=())
+    blocks: tuple[BlockFacts, ...] = static(default=())
     """In the order of the sweep."""
 
     @property

@@ -140,14 +140,18 @@ def precision_problems(draws: PyTree, rounding: Any) -> Iterator[Problem]:
             return
 
 
+def step_problems(counts: dict[str, Any], steps: int, where: str = "") -> Iterator[Problem]:
+    """From how often each kind of fault occurred, in each chain of so many `steps`."""
+    for kind, each in counts.items():
+        if kind != "accepted" and (total := int(np.sum(each, dtype=np.int64))):
+            what = _FAULTS.get(kind, f"reported {kind!r}.")
+            yield Problem(kind, f"{total:,} of {np.size(each) * steps:,} steps{where} {what}")
+
+
 def _faults(flags: Flags) -> Iterator[Problem]:
     for block, tally in flags.tally.items():
         where = f" in block {block!r}" if block else ""
-        for kind, counts in tally.items():
-            if kind != "accepted" and (total := int(np.sum(counts, dtype=np.int64))):
-                what = _FAULTS.get(kind, f"reported {kind!r}.")
-                steps = counts.size * flags.steps
-                yield Problem(kind, f"{total:,} of {steps:,} steps{where} {what}")
+        yield from step_problems(tally, flags.steps, where)
         accepted = tally["accepted"]
         if accepted is None:
             continue

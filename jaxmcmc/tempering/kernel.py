@@ -14,18 +14,17 @@ from jaxmcmc.core.arrays import PyTree, repeat, take, zeros_of
 from jaxmcmc.core.hardware import on_cpu
 from jaxmcmc.core.inputs import count
 from jaxmcmc.core.kernel import Info, Kernel, NaturalKernel, Tuner, cast, require_kernel
-from jaxmcmc.core.lanes import in_batches
-from jaxmcmc.core.noise import Seed, Stream
+from jaxmcmc.core.noise import Seed, Stream, stream_in_loop
 from jaxmcmc.core.struct import static
 from jaxmcmc.core.target import Point, Target
 from jaxmcmc.dist.law import as_law
-from jaxmcmc.importance.batches import stream_in_loop
 from jaxmcmc.kernels.auto import Auto
 from jaxmcmc.kernels.gibbs import innermost
+from jaxmcmc.lanes import in_batches
 from jaxmcmc.modes.atlas import Atlas
 from jaxmcmc.modes.bridge import Bridge
 from jaxmcmc.tempering.ladder import Ladder, LadderTuner, reach
-from jaxmcmc.tempering.path import Reference, Wide, require_temperable, tempered, tilt, value_after
+from jaxmcmc.tempering.path import Reference, Wide, require_temperable, tempered, tilt
 from jaxmcmc.tempering.replicas import Ledger, Replicas, swap
 
 _MOST_RUNGS = 1000
@@ -141,7 +140,7 @@ class Tempering(NaturalKernel):
             rung = self.rung(target, ladder, beta)
             before = self.kernel.locate(rung, value)
             after, rest = update(rung, stream_in_loop(seed, index, target.dtype), before, own)
-            return value_after(self.kernel, rung, value, before, after), rest
+            return self.kernel.value_after(rung, value, before, after), rest
 
         ragged = any(kernel.ragged for kernel, _ in innermost(self.kernel, target))
         rungs = (jnp.arange(self.rungs), ladder.betas, point.values, settings)

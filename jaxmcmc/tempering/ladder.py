@@ -10,7 +10,7 @@ from jax import lax
 from jaxmcmc.adaptation.moments import Moments
 from jaxmcmc.constraints import Constraint
 from jaxmcmc.core.arrays import PyTree, select, take
-from jaxmcmc.core.kernel import WARMUP, Info, Plan, Tuner, Window
+from jaxmcmc.core.kernel import WARMUP, Agenda, Info, Tuner, Window
 from jaxmcmc.core.noise import CHECKING, Seed, Stream
 from jaxmcmc.core.struct import Struct
 from jaxmcmc.core.target import Point, Target
@@ -65,9 +65,9 @@ class LadderTuner(Tuner):
     def round_length(self, target: Target) -> int:
         return min(self._inner(target).round_length(target), 25)
 
-    def start(self, target: Target, tuning: Ladder, plan: Plan) -> Ladder:
+    def start(self, target: Target, tuning: Ladder, agenda: Agenda) -> Ladder:
         inner = self._inner(target)
-        shared = self._each_rung(target, tuning, lambda rung, own: inner.start(rung, own, plan))
+        shared = self._each_rung(target, tuning, lambda rung, own: inner.start(rung, own, agenda))
         return tuning.replace(tunings=shared)
 
     def scratch(self, target: Target, shared: Ladder) -> PyTree:

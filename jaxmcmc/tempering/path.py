@@ -6,11 +6,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxmcmc.core.arrays import PyTree, is_float, select
+from jaxmcmc.core.arrays import PyTree, is_float
 from jaxmcmc.core.kernel import Kernel
 from jaxmcmc.core.noise import Stream
 from jaxmcmc.core.struct import Struct, static
-from jaxmcmc.core.target import Point, Target
+from jaxmcmc.core.target import Target
 from jaxmcmc.dist.law import Law
 from jaxmcmc.kernels.exact import Exact
 from jaxmcmc.kernels.gibbs import innermost
@@ -64,16 +64,6 @@ def tilt(target: Target, reference: Reference, value: PyTree) -> tuple[jax.Array
     lp = target.lp_inside(value)
     ratio = lp - reference.log_prob(value).astype(lp.dtype)
     return jnp.where(jnp.isfinite(lp) & ~jnp.isnan(ratio), ratio, -jnp.inf), lp
-
-
-def value_after(
-    kernel: Kernel, target: Target, value: PyTree, before: Point, after: Point
-) -> PyTree:
-    """Where a move from `value` ended. A refused one is not rounded by the constraints' maps."""
-    moved = kernel.value(target, after.x)
-    if after.log_jacobian is None:
-        return moved
-    return select(jnp.any(after.x != before.x), moved, value)
 
 
 def require_temperable(kernel: Kernel, target: Target, reference: Law | None, name: str) -> None:

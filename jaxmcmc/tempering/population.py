@@ -9,17 +9,15 @@ import numpy as np
 from jax import lax
 
 from jaxmcmc.core.arrays import PyTree, select, take
-from jaxmcmc.core.lanes import in_batches
-from jaxmcmc.core.noise import WARMING, Seed, Stream, chain_seeds
+from jaxmcmc.core.noise import WARMING, Seed, Stream, chain_seeds, stream_in_loop
 from jaxmcmc.core.struct import Struct
 from jaxmcmc.core.target import Point
 from jaxmcmc.drivers.batching import lanes
 from jaxmcmc.drivers.job import Job
 from jaxmcmc.drivers.phases import make_schedule, warm_up
-from jaxmcmc.importance.batches import stream_in_loop
-from jaxmcmc.problems import Flags, Problem, find_problems
+from jaxmcmc.lanes import in_batches
+from jaxmcmc.problems import Problem, step_problems
 from jaxmcmc.tempering.lockstep import Lockstep
-from jaxmcmc.tempering.path import value_after
 
 MOST_MOVES = 512
 _PILOTS, _PILOT_ROUNDS = 8, 4
@@ -46,9 +44,7 @@ class Mixing(Struct):
 
     def problems(self, particles: int) -> Iterator[Problem]:
         """Its faults, in the words that they would have in one long chain."""
-        tally = {"": self.faults | {"accepted": None}}
-        flags = Flags(tally, True, None, None, {}, int(self.moves) * particles)
-        return find_problems(None, flags, np.ones(1, bool), False, False)
+        return step_problems(self.faults, int(self.moves) * particles)
 
 
 class _Progress(Struct):
@@ -89,7 +85,7 @@ def mix(
 
     def move_all(state: PyTree) -> PyTree:
         progress, points, tuning, faults = state
-        own = Stream(seed, progress.moves, target.dtype).fork()
+        own = Stream(seed, progress.moves, target.dtype).seed()  # kernels fork it
 
         def move(number: jax.Array, point: PyTree) -> PyTree:
             stream = stream_in_loop(own, number, target.dtype)
@@ -113,7 +109,7 @@ def mix(
     progress = _Progress(mixing.moves, never, zeros[0], zeros, zeros[0])
     first = progress, starts, _retuned(job, seed, starts, tuning), mixing.faults
     progress, ends, tuning, faults = lax.while_loop(unfinished, move_all, first)
-    values = in_batches(lambda *own: value_after(kernel, target, *own), width)(values, starts, ends)
+    values = in_batches(lambda *own: kernel.value_after(target, *own), width)(values, starts, ends)
     mixed = (progress.needed < never) & ~(progress.drift > 3.5)
     return values, tuning, Mixing(progress.moves, faults, mixed)
 

@@ -12,18 +12,19 @@ from jax import lax
 from jaxmcmc.core.arrays import PyTree, bytes_of, select, take
 from jaxmcmc.core.inputs import as_data, count, require_memory
 from jaxmcmc.core.kernel import Kernel, cast
-from jaxmcmc.core.lanes import in_batches
+from jaxmcmc.core.mistakes import checked_call
 from jaxmcmc.core.noise import STARTING, Seed, Stream, chain_seeds
 from jaxmcmc.core.shards import shardwise
 from jaxmcmc.core.struct import Struct, is_valid
 from jaxmcmc.core.target import Target
+from jaxmcmc.drivers.compiling import compiler_options
 from jaxmcmc.drivers.job import Job, make_job
-from jaxmcmc.drivers.programs import _compiler_options
 from jaxmcmc.importance.batches import batch_width
 from jaxmcmc.importance.result import ImportanceResult, fault_problems
 from jaxmcmc.importance.weigher import MAX_PROPOSALS, Weigher, blame_data, spoil, weighing
 from jaxmcmc.importance.weights import effective_size, normalise, resample, shuffled
 from jaxmcmc.kernels.auto import Auto
+from jaxmcmc.lanes import in_batches
 from jaxmcmc.modes.atlas import Atlas
 from jaxmcmc.modes.bridge import optimal_bridge
 from jaxmcmc.modes.search import THOROUGH_SIZE, search, thorough_rays
@@ -95,6 +96,7 @@ class SMCResult(ImportanceResult):
         yield from self.mixing.problems(particles)
 
 
+@checked_call
 def smc(
     key: jax.Array,
     logdensity: Callable[..., Any],
@@ -136,7 +138,7 @@ def smc(
         if not top_level:
             return _program()(job, weigher, particles)
         require_memory(particles * (8 * bytes_of(template) + 600), "Use fewer particles.")
-        result = _program(**_compiler_options(job))(job, weigher, particles)
+        result = _program(**compiler_options(job))(job, weigher, particles)
         result = jax.tree.map(lambda x: np.asarray(x)[()], result)
         if not result.ess:
             raise ValueError(result.problems[-1] + blame_data(data))
