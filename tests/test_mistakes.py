@@ -149,7 +149,9 @@ MISTAKES = {
     "from mc.constraints.*interval": lambda: sample(constraints=constraints.interval),
     "does not suit its Simplex": lambda: sample(constraints=constraints.simplex),
     "sum to 1": lambda: sample(init=np.ones(3), constraints=constraints.simplex),
-    "'x' is an integer. Give": lambda: sample(constraints=constraints.integer(0, 3)),
+    "'x' is an integer. Leave the kernel out, or give": lambda: sample(
+        constraints=constraints.integer(0, 3)
+    ),
     "start at a whole number": lambda: conditional(lambda k: dist.Poisson(3), 0.5),
     "Gibbs names 'sigam'": lambda: sample(init=PAIR, kernel=mc.Gibbs({"mu": WALK, "sigam": WALK})),
     "No Gibbs block moves 'sigma'": lambda: sample(init=PAIR, kernel=mc.Gibbs({"mu": WALK})),
