@@ -35,13 +35,18 @@ class Program:
 def compiler_options(job: Job) -> dict[str, Any]:
     if not on_cpu():
         return {}
-    options: dict[str, Any] = {
-        "xla_cpu_prefer_vector_width": 512,
-        "xla_llvm_disable_expensive_passes": True,  # they cost compiling and gain nothing here
-    }
+    # These passes cost compiling and gain nothing here.
+    options: dict[str, Any] = {"xla_llvm_disable_expensive_passes": True}
+    if not any(map(_is_tall_and_thin, jax.tree.leaves(job))):
+        options["xla_cpu_prefer_vector_width"] = 512
     if job.work < 2**18:  # handing small loops to other threads costs more than it saves
         passes = ["cpu-parallel-task-assigner"]
         if job.target.dtype == np.float64:  # precise enough to add short sums in one fused pass
             passes.append("tree_reduction_rewriter")
         options["xla_disable_hlo_passes"] = ",".join(passes)
     return options
+
+
+def _is_tall_and_thin(x: Any) -> bool:
+    """Rows that fill 256 bits but not 512 are multiplied at half the speed by wide vectors."""
+    return np.ndim(x) == 2 and x.nbytes > 2**23 and 32 <= x.nbytes // len(x) < 64
