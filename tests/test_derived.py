@@ -233,6 +233,13 @@ def test_slice_learns_scales_and_correlation(expect):
     assert mc.diagnostics.ess(x).min() > 2000
 
 
+def test_slice_learns_a_narrow_ridge_from_one_chain():
+    whiten = np.linalg.qr(np.random.default_rng(0).normal(size=(10, 10)))[0] * np.logspace(0, 2, 10)
+    options = {"kernel": mc.Slice(), "chains": 1}
+    result = mc.sample(KEY, lambda x: -jnp.sum((x @ whiten) ** 2) / 2, np.zeros(10), **options)
+    assert mc.diagnostics.ess(result.draws).min() > 600
+
+
 def test_ellipse_with_a_correlated_prior(expect):
     covariance, y = np.array([[2, 1.5], [1.5, 3]]), np.array([1.0, -2.0])
     prior = dist.MultivariateNormal(np.ones(2), precision=np.linalg.inv(covariance))

@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+from jax.scipy.linalg import solve_triangular
 
 from jaxmcmc.adaptation.walk import DENSE_LIMIT
 from jaxmcmc.core.arrays import matmul, select
@@ -13,7 +14,7 @@ class Axes(Struct):
 
     scales: jax.Array
     root: jax.Array | None
-    """The Cholesky factor of the correlations, where there are few enough to learn."""
+    """A Cholesky factor of the covariance in units of `scales`, if it is small enough to learn."""
 
     @classmethod
     def initial(cls, size: int, dtype: jnp.dtype) -> "Axes":
@@ -28,16 +29,23 @@ class Axes(Struct):
     def learn(self, seen: jax.Array) -> "Axes":
         """From a round shaped (chain, step, element). Chains may be far apart in warm-up."""
         rows = (seen - seen.mean(axis=1, keepdims=True)).reshape(-1, len(self.scales))
-        scales = jnp.sqrt(jnp.mean(rows**2, axis=0))
-        usable = (scales > 0) & (scales < jnp.inf)
-        axes = self.replace(scales=jnp.where(usable, scales, self.scales))
+        spread = jnp.sqrt(jnp.mean(rows**2, axis=0))
+        usable = (spread > 0) & (spread < jnp.inf)
         if self.root is None:
-            return axes
-        count, white = len(rows), rows / scales
-        share = min(0.7, count / (count + 8 * len(scales)))
-        old, new = matmul(self.root, self.root.T), matmul(white.T, white) / count
-        root = jnp.linalg.cholesky((1 - share) * old + share * new)
-        return axes.replace(root=select(jnp.all(jnp.isfinite(root)), root, self.root))
+            return self.replace(scales=jnp.where(usable, spread, self.scales))
+        # Noise in the scales would turn the axes, so they take up only gross errors.
+        spread /= jnp.linalg.norm(self.root, axis=1)
+        gross = usable & (jnp.abs(jnp.log(spread / self.scales)) > 1.5)
+        scales = jnp.where(gross, spread, self.scales)
+        white = solve_triangular(self.root, (rows / scales).T, lower=True)
+        identity = jnp.eye(len(scales), dtype=scales.dtype)
+        halves = jnp.array_split(white, 2, axis=1)
+        first, second = (matmul(x, x.T) / x.shape[1] - identity for x in halves)
+        # What two halves of the round agree on is no noise, and only that much is taken.
+        change = (first + second) / 2
+        share = jnp.clip(jnp.sum(first * second) / jnp.sum(change**2), 0.05, 0.7)
+        root = matmul(self.root, jnp.linalg.cholesky(identity + share * change))
+        return Axes(scales, select(jnp.all(jnp.isfinite(root)), root, self.root))
 
 
 class Bracket(Struct):

@@ -81,6 +81,10 @@ class Kernel(Struct):
         """Whether it runs code that is not staged, and so may read a global that has changed."""
         return not type(self).__module__.startswith("jaxmcmc.")
 
+    def evaluations(self, target: Target) -> int:
+        """Roughly how many times a step evaluates the density."""
+        return 4 if self.ragged else 1
+
     def move(
         self, target: Target, noise: PyTree, point: Point, tuning: PyTree
     ) -> tuple[Point, Info]:

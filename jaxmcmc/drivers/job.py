@@ -58,6 +58,11 @@ class Job(Struct):
         return self.target.size + sum(t.work for t in traces_in((self.kernel, self.target)))
 
     @property
+    def evaluations(self) -> int:
+        """Of the density, in one step of the costliest kernel."""
+        return max(each.evaluations(block) for each, block in innermost(self.kernel, self.target))
+
+    @property
     def kept_template(self) -> PyTree:
         return self.target.template if self.keep is None else self.keep.output
 

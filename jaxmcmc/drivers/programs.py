@@ -125,7 +125,7 @@ class Programs:
             starting = self._build(start, self._tuning, self.begin.output[0], _SPAN, effort=0)
             warmup = starting.output
             # Sharing out a round costs more than a small one takes.
-            work = groups.chains * length * (job.work + 200) * (4 if job.ragged else 1)
+            work = groups.chains * length * (job.work + 200) * job.evaluations
             if not self.layout and (groups.number == 1 or work < 2**21):
                 seeds = _stacked(template_of(self._seeds, skip_axes=1), groups.chains)
                 until = jax.ShapeDtypeStruct((), np.int32)

@@ -138,7 +138,8 @@ class Stepper:
 
     def _together(self, seeds: Seed, warmup: Warmup) -> Iterator[tuple[Warmup, PyTree, PyTree]]:
         assert self.rounds and self.rounds.together
-        longest = 1 if self.keep_warmup else 2**26 // (self.schedule.chains * self.job.work)
+        work = self.schedule.chains * self.job.work * self.job.evaluations
+        longest = 1 if self.keep_warmup else 2**27 // work
         stride = 1 if self.store.checkpoint else longest
         while (done := int(warmup.done)) < (total := int(warmup.total)):
             until, began = np.int32(min(total, done + max(1, stride))), time.perf_counter()

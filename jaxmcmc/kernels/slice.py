@@ -33,6 +33,9 @@ class Slice(Kernel):
 
     ragged = True
 
+    def evaluations(self, target: Target) -> int:
+        return 5 * target.size
+
     def init(self, target: Target) -> Axes:
         return Axes.initial(target.size, target.dtype)
 
