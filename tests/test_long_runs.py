@@ -263,7 +263,7 @@ def test_draws_larger_than_memory(path, monkeypatch):
     expected = sample(**job)
     size = expected.draws.nbytes
     monkeypatch.setattr(inputs, "total_memory", lambda: size // 2)
-    for module in stores, tables, file:
+    for module in stores, tables:
         monkeypatch.setattr(module, "BUFFER_BYTES", 2**20)
     monkeypatch.setattr(tables, "_MAPPED_BYTES", 2**20)
     with pytest.raises(ValueError, match="checkpoint"):

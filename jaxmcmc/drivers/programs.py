@@ -81,7 +81,8 @@ class Programs:
                 block = sizes["block"] = block_length(routine, points, 2**30)
                 row = self.groups.width * (bytes_of(job.kept_template) + 9)
                 rows = rows_per_block(block, thin)
-                budget = _CHUNK_BYTES[on_cpu()]
+                # The host takes a chunk apart leaf by leaf, so many leaves want fewer chunks.
+                budget = _CHUNK_BYTES[on_cpu()] * min(1 + len(job.target.leaves) // 32, 8)
                 sizes["capacity"] = max(1, budget // (row * rows)) * rows
                 packed = (lambda tree: tree) if self.layout else pack
                 packing = routine._replace(store=lambda row: tuple(map(packed, routine.store(row))))

@@ -16,13 +16,14 @@ import jax
 import numpy as np
 
 from jaxmcmc.core.arrays import PyTree, take
-from jaxmcmc.storage.tables import BUFFER_BYTES, Table
+from jaxmcmc.storage.tables import Table
 
 FORMAT = 1
 
 _MAGIC = b"\x89JAXMCMC"
 _HEADER = struct.Struct("<8sIIQQ")
 _LENGTH = struct.Struct("<Q")
+_CACHED_BYTES = 2**19
 
 
 class Header(NamedTuple):
@@ -158,8 +159,8 @@ class File:
 
     def _checksum(self, table: Table) -> int:
         crc32 = 0
-        for start in range(table.offset, table.end, BUFFER_BYTES):
-            size = min(BUFFER_BYTES, table.end - start)
+        for start in range(table.offset, table.end, _CACHED_BYTES):
+            size = min(_CACHED_BYTES, table.end - start)
             self._require(len(part := self._read(start, size)) == size, "it is truncated")
             crc32 = zlib.crc32(part, crc32)
         return crc32

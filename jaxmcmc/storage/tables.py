@@ -88,9 +88,17 @@ class Table(NamedTuple):
 def _copy(source: np.ndarray, into: np.ndarray) -> np.ndarray:
     """A few chains at a time: swapping the axes of a whole large array falls out of the cache."""
     step = max(16, 2**15 * len(source) // max(1, source.size)) if source.ndim > 1 else 2**62
-    for first in range(0, len(source), step):
-        into[first : first + step] = source[first : first + step]
+    new, old = into, source
+    if old.dtype == new.dtype and _holds_vectors(old) and _holds_vectors(new):
+        # NumPy copies a short vector faster as one item.
+        new, old = (x.reshape(*x.shape[:2], -1).view(f"V{x[0, 0].nbytes}") for x in (new, old))
+    for first in range(0, len(old), step):
+        new[first : first + step] = old[first : first + step]
     return into
+
+
+def _holds_vectors(x: np.ndarray) -> bool:
+    return x.ndim > 2 and x.size > 0 and x[0, 0].flags.c_contiguous
 
 
 def _places(node: Node) -> Iterator[dict[str, Any]]:
