@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from jax import lax
 
+from jaxmcmc.core.noise import Stream
 from jaxmcmc.lanes import in_batches, in_lanes
 
 RNG = np.random.default_rng(0)
@@ -102,3 +103,22 @@ def test_the_batch_stays_last(x64):
     trace = jax.make_jaxpr(in_lanes(lambda x: (density(x), x.at[INDEX].add(1))))(np.ones((37, 6)))
     shapes = [v.aval.shape for equation in trace.eqns for v in equation.outvars]
     assert [shape for shape in shapes if 37 in shape[:-1]] == [(37, 6)]  # the result alone
+
+
+@pytest.mark.parametrize("shape", [(3,), (11,), (2, 3), (16,), (257,), (0,)])
+def test_padding_changes_no_random_number(shape):
+    def draw(word):
+        stream = Stream((word, word), 5, np.float32)
+        return stream.uniform(shape).ravel(), stream.normal(shape).ravel(), stream.uniform((1,))
+
+    def one_by_one(word):
+        stream, size = Stream((word, word), 5, np.float32), min(np.prod(shape), 12)
+        return np.array([stream.uniform() for _ in range(size)])
+
+    words = np.arange(3, dtype=np.uint32)
+    alone, batched = jax.jit(draw)(words[2]), jax.jit(in_lanes(draw))(words)
+    for x, y in zip(alone, batched):
+        np.testing.assert_allclose(x, y[2], rtol=1e-5)
+    np.testing.assert_array_equal(alone[0][:12], one_by_one(words[2]))
+    last = Stream((words[2], words[2]), 5, np.float32).uniform((2 * np.prod(shape) + 1,))[-1]
+    assert alone[2][0] == last

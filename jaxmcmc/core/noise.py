@@ -7,6 +7,7 @@ block of steps, and the numbers do not depend on where the blocks begin and end.
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -15,6 +16,7 @@ import numpy as np
 from jax import lax
 
 from jaxmcmc.core.arrays import namespace
+from jaxmcmc.core.hardware import on_cpu
 
 Seed = tuple[Any, Any]
 """Two uint32 arrays of one shape."""
@@ -100,14 +102,30 @@ class Stream:
 
     def uniform(self, shape: Shape = ()) -> jax.Array:
         """Symmetric about one half, and never 0 or 1."""
-        return _uniform(self.seed(shape), self.dtype)
+        return self._fill(_uniform, shape)
 
     def log_uniform(self, shape: Shape = ()) -> jax.Array:
         return jnp.log(self.uniform(shape))
 
     def normal(self, shape: Shape = ()) -> jax.Array:
         """Exactly symmetric, out to 8.5 standard deviations in float64 and 5.7 in float32."""
-        return _normal(self.seed(shape), self.dtype)
+        return self._fill(_normal, shape)
+
+    def _fill(self, convert: Callable[[Seed, np.dtype], jax.Array], shape: Shape) -> jax.Array:
+        """A CPU makes 16 numbers several times sooner than 11, since they fill its vectors."""
+        size, vector = int(math.prod(shape)), 64 // self.dtype.itemsize
+        spare = -size % min(vector, 1 << (size - 1).bit_length())
+        if not spare or size > 256 or not on_cpu():
+            return convert(self.seed(shape), self.dtype)
+        padded = with_padding(convert(self.seed((size + spare,)), self.dtype))
+        self._used -= spare
+        return lax.optimization_barrier(padded[:size]).reshape(shape)
+
+
+@jax.jit
+def with_padding(x: jax.Array) -> jax.Array:
+    """Keeps XLA from dropping the elements that go unused. A batch in `lanes` does drop them."""
+    return lax.optimization_barrier(x)
 
 
 def stream_in_loop(seed: Seed, step: Any, dtype: Any) -> Stream:
