@@ -1,3 +1,5 @@
+import warnings
+
 import jax
 import jax.numpy as jnp
 import mixtures
@@ -97,6 +99,21 @@ def test_the_error_is_honest_where_no_normal_fits():
     scores = np.array([result.log_evidence / result.log_evidence_error for result in results])
     assert abs(scores.mean()) < 4 / runs**0.5
     assert np.mean(scores**2) == pytest.approx(1, abs=4 * (2 / runs) ** 0.5)
+
+
+@pytest.mark.slow
+def test_no_run_misses_the_neck_of_a_funnel():
+    def funnel(x):
+        return norm.logpdf(x[0], 0, 3) + norm.logpdf(x[1:], 0, jnp.exp(x[0] / 2)).sum()
+
+    proposal, share = mc.dist.Normal(np.zeros(10), 5.0), 0.1587
+    for seed in range(40):
+        with warnings.catch_warnings(action="ignore"):  # a few runs report slow mixing
+            result = mc.smc(jax.random.key(seed), funnel, proposal, particles=1000)
+        # Resampled particles are worth about half as many independent ones.
+        error = (share * (1 - share) / 500) ** 0.5
+        assert np.mean(result.draws[:, 0] < -3) == pytest.approx(share, abs=4 * error)
+        assert abs(result.log_evidence) < 0.1
 
 
 class Unjittered(Lockstep):

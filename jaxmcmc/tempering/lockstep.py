@@ -40,6 +40,8 @@ class Pace(Struct):
     duration: jax.Array
     reach: jax.Array
     """The share of the duration that walls leave room for."""
+    uneven: jax.Array
+    """Whether the target is far narrower at some particles than at others, as a funnel is."""
 
 
 class Lockstep(Kernel):
@@ -48,7 +50,8 @@ class Lockstep(Kernel):
     def init(self, target: Target) -> Pace:
         one = jnp.ones((), target.dtype)
         metric = Metric.identity(target.size, target.dtype)
-        return Pace(metric, jnp.asarray(False), jnp.int32(0), one * target.size**-0.25, one, one)
+        no = jnp.asarray(False)
+        return Pace(metric, no, jnp.int32(0), one * target.size**-0.25, one, one, no)
 
     def locate(self, target: Target, value: PyTree, lp: object = None) -> Point:
         return target.evaluate(target.unconstrain(value), gradient=not why_no_gradient(target))
@@ -78,6 +81,7 @@ class Lockstep(Kernel):
 
         # Any such kick and drift solve a standard normal exactly.
         force = metric.pull(slope(point))
+        steepness = 1 + matmul(force, force)
         shortening = _JITTER * jitter + caution(force)
         kick = jnp.tan(jnp.minimum(duration / steps, tuning.step_size) / 2) * jnp.exp(-shortening)
         drift = 2 * kick / (1 + kick**2)
@@ -104,7 +108,7 @@ class Lockstep(Kernel):
         gain = end.logdensity - point.logdensity - heating
         loss = jnp.where(walled, 0, -jnp.expm1(jnp.minimum(gain, 0)))
         stats = {"walled": walled, "loss": jnp.where(diverging, _DIVERGENCE_LOSS, loss)}
-        return moved, Info(info.accepted, faults, stats)
+        return moved, Info(info.accepted, faults, stats | {"steepness": steepness})
 
     def fit(self, points: Point, pace: Pace) -> Pace:
         """Whiten by a sample of the particles."""
@@ -138,9 +142,12 @@ class Lockstep(Kernel):
 
     def steer(self, points: Point, pace: Pace, infos: Info) -> Pace:
         """After a move. Smaller steps lose less to energy errors, and shorter paths to walls."""
-        events = jnp.stack([infos.stats["loss"], infos.stats["walled"].astype(points.x.dtype)])
-        loss, walled = jnp.mean(events, axis=1)
+        stats, steepness = infos.stats, infos.stats["steepness"]
+        columns = stats["loss"], stats["walled"].astype(steepness.dtype), steepness
+        loss, walled, mean, mean_log = jnp.mean(jnp.stack([*columns, jnp.log(steepness)]), axis=1)
         wanted = (0.6 if points.gradient is None else 0.25) * (1 - walled)
         change = jnp.clip(((wanted + 0.02) / (loss + 0.02)) ** 0.4, 0.3, 1.3)
         reach = jnp.minimum(pace.reach * (1.05 - walled) / 0.55, 1)
-        return pace.replace(step_size=jnp.minimum(pace.step_size * change, 1.6), reach=reach)
+        step_size = jnp.minimum(pace.step_size * change, 1.6)
+        uneven = jnp.log(mean) - mean_log > 0.8  # under 0.2 for a normal law
+        return pace.replace(step_size=step_size, reach=reach, uneven=uneven)

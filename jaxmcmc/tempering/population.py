@@ -20,6 +20,7 @@ from jaxmcmc.problems import Problem, step_problems
 from jaxmcmc.tempering.lockstep import Lockstep
 
 MOST_MOVES = 512
+_UNEVEN_MOVES = 64
 _PILOTS, _PILOT_ROUNDS = 8, 4
 
 
@@ -102,6 +103,9 @@ def mix(
         moves, needed = state[0].moves, state[0].needed
         # The last stage makes the draws. The slower it mixes, the slower the tails that it hides.
         short = moves < jnp.where(last, needed * (2 + needed // 4), needed)
+        if isinstance(kernel, Lockstep):
+            # Particles seep into a narrow neck too slowly for any mean to show it.
+            short |= state[2].uneven & (moves < jnp.where(last, MOST_MOVES, _UNEVEN_MOVES))
         # A mean density that still changes shows that the particles had missed some of the mass.
         return (short | (state[0].drift > 2)) & (moves < MOST_MOVES) & ~mixing.mixed
 
