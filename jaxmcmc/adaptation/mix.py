@@ -108,7 +108,9 @@ def choose_mix(
     # This maximises tanh(rate * repeats / 2), the ESS of a draw, over its cost.
     cost = controls.cost + leaps
     best = jnp.maximum(2 * jnp.cbrt(0.75 * rate * overhead / cost), 0.9) / rate
+    # Paths that have shrunk to nothing, as around an undeclared integer, gain nothing by repeats.
+    useful = (age > 2) & (controls.reach > 1e-6)
     most = jnp.where(
-        age > 2, jnp.clip(MAX_STEPS / cost, 1, 2 * tuning.repeats.astype(cost.dtype)), 1
+        useful, jnp.clip(MAX_STEPS / cost, 1, 2 * tuning.repeats.astype(cost.dtype)), 1
     )
     return tuning.replace(leaps=leaps, repeats=jnp.clip(jnp.round(best), 1, most).astype(jnp.int32))
