@@ -26,7 +26,7 @@ from jaxmcmc.drivers.phases import Warmup
 from jaxmcmc.kernels.audit import audit, has_conditionals
 
 _CACHED_JOBS = 32
-_CHUNK_BYTES = {True: 2**20, False: 2**26}  # by whether the device is a CPU
+_CHUNK_BYTES = {True: 2**21, False: 2**26}  # by whether the device is a CPU
 
 
 class Programs:
