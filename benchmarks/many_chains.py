@@ -3,7 +3,7 @@
 The score is the lowest bulk or tail ESS of any parameter, for each second from the start of
 warm-up until the draws are on the host. Compiling and diagnostics are not timed. Everything runs
 on one GPU if there is one, and otherwise on every core. Each peer tries several set-ups, and only
-its best counts.
+its best counts. A call of under a second is repeated, on both sides, and the fastest counts.
 
     python benchmarks/many_chains.py --chains 4 64 1024 4096 65536
 """
@@ -20,10 +20,11 @@ import numpy as np
 import optax
 from blackjax.adaptation.base import get_filter_adapt_info_fn
 from numpyro.infer import MCMC, NUTS
-from timing import cores, geometric_mean, on_every_core, timed
+from timing import cores, fastest, geometric_mean, on_every_core
 
 import jaxmcmc as mc
 
+PATIENCE = 1.0
 RNG = np.random.default_rng(0)
 EFFECTS = np.float32([28, 8, -3, 7, -1, 1, 18, 12])
 ERRORS = np.float32([15, 10, 16, 11, 9, 11, 10, 18])
@@ -102,7 +103,9 @@ def score_peer(peer, size, chains):
     starts = RNG.uniform(-1, 1, (batches, chains // batches, size))
     jobs = list(zip(jax.random.split(jax.random.key(1), batches), jnp.asarray(starts)))
     program = jax.jit(peer).lower(*jobs[0]).compile()
-    seconds, parts = timed(lambda: on_every_core(lambda job: np.asarray(program(*job)), jobs))
+    seconds, parts = fastest(
+        lambda: on_every_core(lambda job: np.asarray(program(*job)), jobs), PATIENCE
+    )
     return score(seconds, np.concatenate(parts))
 
 
@@ -113,7 +116,7 @@ def score_default(logdensity, size, chains, draws, dtype):
         return mc.sample(key, logdensity, np.zeros(size), **options, diagnose=False).draws
 
     call(0, 1)
-    return score(*timed(lambda: call(1, draws)))
+    return score(*fastest(lambda: call(1, draws), PATIENCE))
 
 
 def show(name, figures, note=""):

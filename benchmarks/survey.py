@@ -20,7 +20,7 @@ import jax
 import survey_kernels
 import survey_results
 import survey_samplers
-from timing import cores, timed
+from timing import cores, fastest, timed
 
 import jaxmcmc as mc
 
@@ -37,11 +37,9 @@ def measure(call, work):
     """Quick calls are repeated more, since they are the more easily disturbed."""
     gc.collect()
     first, output = timed(call)
-    units, times = work(output), []
+    units = work(output)
     del output
-    while len(times) < 5 and sum(times) < 0.25:
-        times.append(timed(call)[0])
-    return Timing(min(times) / units, first)
+    return Timing(fastest(call, patience=0.5)[0] / units, first)
 
 
 def duration(seconds):

@@ -16,6 +16,16 @@ def timed(call):
     return time.perf_counter() - began, result
 
 
+def fastest(call, patience):
+    """The best time of up to five calls, or of those that start within `patience` seconds."""
+    times = []
+    while len(times) < 5 and sum(times) < patience:
+        output = None  # so that two are never held at once
+        seconds, output = timed(call)
+        times.append(seconds)
+    return min(times), output
+
+
 def best_seconds(*calls, repeats=5):
     """Each call's fastest time once compiled. They take turns, so that drift affects all alike."""
     for call in calls:
