@@ -126,3 +126,10 @@ def test_kernel_is_invariant(name):
     )
     assert report.limit == 4
     assert report
+
+
+@pytest.mark.slow
+def test_tempering_is_invariant_from_its_first_step():
+    """Fewer chains, since each holds a ladder that the first step has to spread out."""
+    kernel = mc.Tempering(mc.RandomWalk(2.0), reference=dist.Normal(0, 10), rungs=4)
+    assert mc.testing.invariance(jax.random.key(0), *MIXTURE[:2], kernel, chains=10**5, steps=10)
