@@ -1,4 +1,4 @@
-"""What the survey's tables share: the form of a case, and models that nothing was tuned on."""
+"""What the survey's tables share: the form of a case, and models that appear nowhere else."""
 
 import functools
 from collections.abc import Callable, Sequence
