@@ -122,3 +122,12 @@ def test_padding_changes_no_random_number(shape):
     np.testing.assert_array_equal(alone[0][:12], one_by_one(words[2]))
     last = Stream((words[2], words[2]), 5, np.float32).uniform((2 * np.prod(shape) + 1,))[-1]
     assert alone[2][0] == last
+
+
+def test_a_batch_is_spared_the_padding():
+    def draw(word):
+        return Stream((word, word), 0, np.float32).normal((11,))
+
+    words = np.arange(3, dtype=np.uint32)
+    assert "with_padding" in str(jax.make_jaxpr(draw)(words[0]))
+    assert str(jax.make_jaxpr(in_lanes(draw))(words)).count("optimization_barrier") == 1

@@ -14,7 +14,6 @@ from jax.extend.core import Literal
 
 from jaxmcmc.core import dataflow
 from jaxmcmc.core.dataflow import has_extra_axis, reached
-from jaxmcmc.core.noise import with_padding
 from jaxmcmc.lanes.primitives import apply_lanewise, in_lane, widen
 
 
@@ -44,8 +43,8 @@ class Lanes(NamedTuple):
 
     def _apply(self, equation: Any, values: list[Any]) -> list[Any]:
         name, flags = equation.primitive.name, has_extra_axis(values, equation.invars)
-        if any(flags) and name == "jit" and equation.params["name"] == with_padding.__name__:
-            return values
+        if any(flags) and name == "jit" and equation.params["name"] == "with_padding":
+            return values  # the lanes fill the vectors, so `core.noise` need not pad
         if any(flags) and name in dataflow.CALLS:
             return self.evaluate(dataflow.callee(equation), values)
         if any(flags) and name in ("cond", "scan", "while"):
