@@ -27,11 +27,18 @@ def lanes(job: Job, chains: int) -> int:
         return 1
     if largest <= 128:
         # Alone, short arrays leave the vector units idle. But a batch has a fixed cost.
-        fewest = 32 if job.ragged else 16 if job.work >= 2**8 else 2 if job.target.size == 1 else 3
-        return min(chains, _WIDEST) if chains >= fewest else 1
+        return min(chains, _WIDEST) if chains >= _smallest_batch(job) else 1
     # Long arrays are vectorised already, and share only the pass over a large matrix.
     shares_matrix = job.work > max(2**17, 24 * largest) and chains >= 16
     return min(chains, _WIDEST // 2, max(8, 2**22 // largest)) if shares_matrix else 1
+
+
+def _smallest_batch(job: Job) -> int:
+    if job.ragged:
+        return 32
+    if job.work >= 2**8:
+        return 16
+    return 2 if job.target.size == 1 else 3
 
 
 def over_chains(job: Job, function: Callable[..., PyTree]) -> Callable[..., PyTree]:

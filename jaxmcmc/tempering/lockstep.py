@@ -75,14 +75,14 @@ class Lockstep(Kernel):
         duration = tuning.duration * tuning.reach
         steps = jnp.clip(jnp.ceil(duration / tuning.step_size), 1, _MOST_STEPS if guided else 1)
 
-        def caution(force: jax.Array) -> jax.Array:
+        def caution(force_squared: jax.Array) -> jax.Array:
             """Where the force is unusually strong, the target is narrow, and steps are shorter."""
-            return jnp.log(jnp.maximum(matmul(force, force) / (1.5 * target.size + 4), 1)) / 2
+            return jnp.log(jnp.maximum(force_squared / (1.5 * target.size + 4), 1)) / 2
 
         # Any such kick and drift solve a standard normal exactly.
         force = metric.pull(slope(point))
-        steepness = 1 + matmul(force, force)
-        shortening = _JITTER * jitter + caution(force)
+        start_squared = matmul(force, force)
+        shortening = _JITTER * jitter + caution(start_squared)
         kick = jnp.tan(jnp.minimum(duration / steps, tuning.step_size) / 2) * jnp.exp(-shortening)
         drift = 2 * kick / (1 + kick**2)
 
@@ -101,14 +101,14 @@ class Lockstep(Kernel):
         # Behind the barrier is a plain sum, which XLA does several times faster than a fused one.
         heating = jnp.sum(lax.optimization_barrier((last + kick * force) ** 2 - momentum**2)) / 2
         diverging = ~(heating < DIVERGENCE + jnp.fmax(end.logdensity - point.logdensity, 0))
-        jitter_back = (shortening - caution(force)) / _JITTER
+        jitter_back = (shortening - caution(matmul(force, force))) / _JITTER
         moved, info = accept(noise[1], point, end, (jitter**2 - jitter_back**2) / 2 - heating)
         faults = {kind: fault & ~diverging for kind, fault in info.faults.items()}
         walled = ~jnp.isfinite(end.lp) & ~diverging
         gain = end.logdensity - point.logdensity - heating
         loss = jnp.where(walled, 0, -jnp.expm1(jnp.minimum(gain, 0)))
         stats = {"walled": walled, "loss": jnp.where(diverging, _DIVERGENCE_LOSS, loss)}
-        return moved, Info(info.accepted, faults, stats | {"steepness": steepness})
+        return moved, Info(info.accepted, faults, stats | {"steepness": 1 + start_squared})
 
     def fit(self, points: Point, pace: Pace) -> Pace:
         """Whiten by a sample of the particles."""
