@@ -3,8 +3,6 @@
 python3 run.py demo    both classic jobs, beside their exact answers; writes plots/
 python3 run.py test    the tests; further arguments go to pytest
 python3 run.py lint    ruff and mypy
-
-Each version of Python has an environment of its own. Pin packages with pip's PIP_CONSTRAINT.
 """
 
 import os
@@ -14,7 +12,7 @@ import venv
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent
-HOME = ROOT / ".venv-{}.{}".format(*sys.version_info)
+HOME = ROOT / ".venv"
 PYTHON = HOME / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
 
 # What each task installs, and then runs.

@@ -19,7 +19,7 @@ import numpy as np
 from timing import timed
 
 import jaxmcmc as mc
-from jaxmcmc.storage.checkpoint import Checkpoint
+from jaxmcmc.results.storage.checkpoint import Checkpoint
 
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(500, 25))

@@ -19,7 +19,7 @@ from numpyro.infer import NUTS, CustomGibbs, DiscreteGibbs, Gibbs, init_to_value
 from timing import best_seconds, on_every_core, timed
 
 import jaxmcmc as mc
-from jaxmcmc.core.hardware import cores
+from jaxmcmc.core.backend import cores
 
 jax.config.update("jax_enable_x64", True)
 

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import jax
 import numpy as np
 
-from jaxmcmc.core.hardware import cores
+from jaxmcmc.core.backend import cores
 
 
 def timed(call):

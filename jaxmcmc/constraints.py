@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmcmc.core.arrays import as_array, matmul, namespace
-from jaxmcmc.core.noise import Shape
+from jaxmcmc.core.random import Shape
 from jaxmcmc.core.struct import Requirements, Struct
 
 __all__ = [

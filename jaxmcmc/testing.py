@@ -15,10 +15,10 @@ from scipy.special import ndtri
 from jaxmcmc.core.arrays import PyTree, default_float, take
 from jaxmcmc.core.inputs import as_data, count, precision
 from jaxmcmc.core.kernel import Kernel
-from jaxmcmc.drivers.pure import run
-from jaxmcmc.drivers.step import Sampler
-from jaxmcmc.names import element_name, named_leaves
-from jaxmcmc.result import State
+from jaxmcmc.core.names import element_name, named_leaves
+from jaxmcmc.results.result import State
+from jaxmcmc.sampling.bind import Sampler
+from jaxmcmc.sampling.run import run
 
 __all__ = ["Report", "calibration", "geweke", "invariance"]
 

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 import jaxmcmc as mc
-from jaxmcmc.drivers import programs
+from jaxmcmc.sampling import programs
 
 DATA = {"mean": np.array([1.0, -2.0]), "unused": np.nan, "key": None}
 

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxmcmc as mc
-from jaxmcmc.drivers import stepper, stores
-from jaxmcmc.storage import checkpoint
+from jaxmcmc.results.storage import checkpoint
+from jaxmcmc.sampling import stepper, stores
 
 WEIGHTS = np.array([1.0, 2.0])
 

@@ -10,9 +10,9 @@ import pytest
 
 import jaxmcmc as mc
 from jaxmcmc import dist
-from jaxmcmc.drivers import programs
-from jaxmcmc.drivers.runner import Runner
-from jaxmcmc.hamiltonian.metric import DENSE_LIMIT
+from jaxmcmc.hmc.metric import DENSE_LIMIT
+from jaxmcmc.sampling import programs
+from jaxmcmc.sampling.runner import Runner
 
 KEY = jax.random.key(0)
 PRECISION = np.float32([[2, -1, 0], [-1, 2, -1], [0, -1, 2]])

@@ -12,7 +12,7 @@ from scipy import stats
 
 import jaxmcmc as mc
 from jaxmcmc import constraints
-from jaxmcmc.hamiltonian import moves
+from jaxmcmc.hmc import moves
 
 KEY = jax.random.key(0)
 ZEROS, ONES = np.zeros(SIZE), np.ones(SIZE)

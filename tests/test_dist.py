@@ -8,7 +8,7 @@ from jax.extend.random import threefry_2x32
 from scipy import stats
 
 from jaxmcmc import dist
-from jaxmcmc.core.noise import Stream, seed_of, threefry
+from jaxmcmc.core.random import Stream, seed_of, threefry
 
 KEY = jax.random.key(0)
 N = 50_000

@@ -11,8 +11,8 @@ from laws import SIZE, kinds, may_warn
 
 import jaxmcmc as mc
 from jaxmcmc import constraints, dist
-from jaxmcmc.adaptation.fisher import fit_metric
-from jaxmcmc.hamiltonian.metric import Metric
+from jaxmcmc.hmc.fisher import fit_metric
+from jaxmcmc.hmc.metric import Metric
 
 KEY = jax.random.key(0)
 ZEROS, ONES = np.zeros(SIZE), np.ones(SIZE)

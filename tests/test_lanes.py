@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from jax import lax
 
-from jaxmcmc.core.noise import Stream
-from jaxmcmc.lanes import in_batches, in_lanes
+from jaxmcmc.core.random import Stream
+from jaxmcmc.tracing.batching import in_batches, in_lanes
 
 RNG = np.random.default_rng(0)
 MATRIX, INDEX = RNG.normal(size=(4, 6)), np.array([[0, 5], [2, 2], [4, 1]])

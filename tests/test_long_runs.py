@@ -15,8 +15,8 @@ import pytest
 
 import jaxmcmc as mc
 from jaxmcmc.core import inputs
-from jaxmcmc.drivers import crew, goal, legs, stepper, stores
-from jaxmcmc.storage import checkpoint, file, tables
+from jaxmcmc.results.storage import checkpoint, file, tables
+from jaxmcmc.sampling import crew, goal, legs, stepper, stores
 
 KEY = jax.random.key(0)
 WALK, FIXED = mc.RandomWalk(), mc.RandomWalk(scale=1.5)

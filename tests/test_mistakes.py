@@ -12,8 +12,8 @@ from scipy import stats
 import jaxmcmc as mc
 from jaxmcmc import constraints, dist
 from jaxmcmc.core.arrays import template_of
-from jaxmcmc.drivers.indexing import require_indices_in_range
-from jaxmcmc.drivers.job import make_job
+from jaxmcmc.sampling.job import make_job
+from jaxmcmc.tracing.indexing import require_indices_in_range
 
 KEY = jax.random.key(0)
 WALK = mc.RandomWalk(scale=1.0)

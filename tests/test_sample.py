@@ -17,8 +17,8 @@ import pytest
 
 import jaxmcmc as mc
 from jaxmcmc.core.arrays import template_of
-from jaxmcmc.core.staging import stage
-from jaxmcmc.drivers import crew
+from jaxmcmc.sampling import crew
+from jaxmcmc.tracing.staging import stage
 
 KEY = jax.random.key(0)
 WALK, FIXED = mc.RandomWalk(), mc.RandomWalk(scale=1.5)

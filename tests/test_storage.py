@@ -15,8 +15,8 @@ import numpy as np
 import pytest
 
 import jaxmcmc as mc
-from jaxmcmc.names import named_leaves
-from jaxmcmc.storage import results, tables
+from jaxmcmc.core.names import named_leaves
+from jaxmcmc.results.storage import results, tables
 
 KEY = jax.random.key(0)
 FIXTURE = Path(__file__).with_name("format1.mcmc")

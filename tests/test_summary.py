@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from jaxmcmc import diagnostics
-from jaxmcmc.summary import summarize
+from jaxmcmc.results.summary import summarize
 
 pytestmark = pytest.mark.filterwarnings("error")
 

@@ -11,7 +11,7 @@ from jax.scipy.stats import norm
 import jaxmcmc as mc
 from jaxmcmc.modes.atlas import Atlas, Mode
 from jaxmcmc.modes.bridge import Bridge, optimal_bridge
-from jaxmcmc.problems import Flags, find_problems
+from jaxmcmc.results.problems import Flags, find_problems
 from jaxmcmc.tempering.replicas import swap
 
 pytestmark = pytest.mark.filterwarnings("error::jaxmcmc.SamplingWarning")

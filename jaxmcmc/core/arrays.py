@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmcmc.core.hardware import on_cpu
+from jaxmcmc.core.backend import on_cpu
 
 PyTree = Any
 

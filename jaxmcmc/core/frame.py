@@ -49,5 +49,5 @@ class Frame:
         return [(jax.tree_util.DictKey(name), self[name]) for name in self], tuple(self)
 
     @classmethod
-    def tree_unflatten(cls, names: tuple[Any, ...], columns: Any) -> "Frame":
+    def tree_unflatten(cls, names: tuple[Any, ...], columns: Any) -> Frame:
         return cls(dict(zip(names, columns)))

@@ -14,8 +14,8 @@ import numpy as np
 
 from jaxmcmc.core.arrays import PyTree, as_array, default_int, is_float, is_traced
 from jaxmcmc.core.frame import Frame
-from jaxmcmc.core.staging import Staged, stage
-from jaxmcmc.names import named_leaves
+from jaxmcmc.core.names import named_leaves
+from jaxmcmc.tracing.staging import Staged, stage
 
 # Not uint32, which may be a random key.
 _NARROW = (np.int8, np.uint8, np.int16, np.uint16, np.int32)

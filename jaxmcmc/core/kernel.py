@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxmcmc.core.arrays import PyTree, branch, is_float, select
-from jaxmcmc.core.noise import Stream
+from jaxmcmc.core.random import Stream
 from jaxmcmc.core.struct import Struct, static
 from jaxmcmc.core.target import Point, Target
 
@@ -24,7 +24,7 @@ class Info(Struct):
     """Events that drivers count over every step and report, such as "nan"."""
     stats: dict[str, Any]
     """Small values that are stored beside each kept draw."""
-    blocks: dict[str, "Info"] | None = None
+    blocks: dict[str, Info] | None = None
     """For a Gibbs sweep, the same for each block."""
 
 
@@ -107,11 +107,11 @@ class Kernel(Struct):
         """New tuning after a round of warm-up."""
         return tuning
 
-    def tuner(self, target: Target) -> "Tuner | None":
+    def tuner(self, target: Target) -> Tuner | None:
         """What runs the warm-up; None if there is nothing to learn."""
         return None if type(self).adapt is Kernel.adapt else Tuner(self)
 
-    def prepare(self, target: Target, data: PyTree) -> "Kernel":
+    def prepare(self, target: Target, data: PyTree) -> Kernel:
         """Fit the settings to the target's shapes, and stage the user's functions."""
         return self
 
@@ -149,7 +149,7 @@ class Kernel(Struct):
         constraints: PyTree = None,
     ) -> Any:
         """A `Sampler` with `init`, `warmup`, `step` and `refresh`, for loops of your own."""
-        from jaxmcmc.drivers.step import Sampler  # the one import that points upward
+        from jaxmcmc.sampling.bind import Sampler  # the one import that points upward
 
         return Sampler(self, logdensity, data, constraints)
 

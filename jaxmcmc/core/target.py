@@ -13,9 +13,9 @@ import numpy as np
 
 from jaxmcmc.constraints import Constraint
 from jaxmcmc.core.arrays import PyTree, is_float
-from jaxmcmc.core.staging import Staged
+from jaxmcmc.core.names import path_name
 from jaxmcmc.core.struct import Struct, static
-from jaxmcmc.names import path_name
+from jaxmcmc.tracing.staging import Staged
 
 _MANY_LEAVES = 8
 
@@ -53,7 +53,7 @@ class Part(NamedTuple):
     indices: tuple[int, ...]
 
     @classmethod
-    def of(cls, indices: PyTree) -> "Part":
+    def of(cls, indices: PyTree) -> Part:
         flat, structure = jax.tree.flatten(indices)
         return cls(structure, tuple(flat))
 
@@ -141,7 +141,7 @@ class Target(Struct):
         log_jacobian = functools.reduce(operator.add, terms) if terms else None
         return self.moving.structure.unflatten(_by_leaf(batches, values)), log_jacobian
 
-    def _batches(self, arrays: Sequence[jax.Array]) -> list["_Batch"]:
+    def _batches(self, arrays: Sequence[jax.Array]) -> list[_Batch]:
         """An array for each moving leaf. Many of a kind are stacked, so as to compile once."""
         constraints = [self.constraints[index] for index in self.moving.indices]
         kinds: dict[Hashable, list[int]] = {}
@@ -203,7 +203,7 @@ class _Batch(NamedTuple):
     @classmethod
     def of(
         cls, places: list[int], constraints: Sequence[Constraint], arrays: Sequence[jax.Array]
-    ) -> "_Batch":
+    ) -> _Batch:
         if len(places) == 1:
             return cls(places, constraints[places[0]], arrays[places[0]])
         array = jnp.stack([arrays[place] for place in places])
@@ -256,7 +256,7 @@ def conform(value: PyTree, template: PyTree, source: str) -> PyTree:
     structure: Any = jax.tree.structure(template)
     try:
         leaves = [jnp.asarray(leaf) for leaf in structure.flatten_up_to(value)]
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         leaves = []
     if [x.shape for x in leaves] != [x.shape for x in jax.tree.leaves(template)]:
         expected, got = (jax.tree.map(np.shape, tree) for tree in (template, value))

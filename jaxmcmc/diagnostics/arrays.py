@@ -3,16 +3,16 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeVar
 
 import jax.numpy as jnp
 import numpy as np
 
 from jaxmcmc.core.arrays import namespace
-from jaxmcmc.core.hardware import cores
+from jaxmcmc.core.backend import cores
 from jaxmcmc.core.inputs import total_memory
 
-Array: TypeAlias = Any  # NumPy's on the host, JAX's under a trace
+type Array = Any  # NumPy's on the host, JAX's under a trace
 T = TypeVar("T")
 
 BATCH_VALUES = 2**17  # small enough to stay in cache, large enough that threads seldom wait
@@ -95,7 +95,7 @@ def _blocks(x: np.ndarray, count: int) -> Iterator[np.ndarray]:
             yield from _blocks(row, count)
 
 
-def map_threads(fn: Callable[[Array], T], items: Sequence[Array], values: int) -> Iterator[T]:
+def map_threads[T](fn: Callable[[Array], T], items: Sequence[Array], values: int) -> Iterator[T]:
     """`map` over items of about `values` numbers each, on as many cores as memory allows."""
 
     def quietly(item: Array) -> T:

@@ -8,7 +8,7 @@ import re
 
 import numpy as np
 
-from jaxmcmc.names import element_name
+from jaxmcmc.core.names import element_name
 
 
 class Elements:

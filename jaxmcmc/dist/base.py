@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmcmc.core.arrays import PyTree, as_array, default_float, default_int
-from jaxmcmc.core.noise import SAMPLING, Shape, Stream, seed_of
+from jaxmcmc.core.random import SAMPLING, Shape, Stream, seed_of
 from jaxmcmc.core.promotion import usual_promotion
-from jaxmcmc.core.shards import shardwise
+from jaxmcmc.tracing.sharding import shardwise
 from jaxmcmc.core.struct import Struct, is_valid
 
 

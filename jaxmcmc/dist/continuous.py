@@ -10,7 +10,7 @@ from jax.scipy.linalg import solve_triangular
 from jax.scipy.special import gammaln, xlog1py, xlogy
 
 from jaxmcmc.core.arrays import PyTree, is_traced, matmul, namespace
-from jaxmcmc.core.noise import Shape, Stream
+from jaxmcmc.core.random import Shape, Stream
 from jaxmcmc.core.struct import Requirements
 from jaxmcmc.dist.base import Distribution, exactly_one, is_finite, is_positive
 from jaxmcmc.dist.variates import gamma, gamma_noise, log_gamma

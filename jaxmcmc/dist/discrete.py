@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmcmc.core.arrays import PyTree, default_int
-from jaxmcmc.core.noise import Shape, Stream
+from jaxmcmc.core.random import Shape, Stream
 from jaxmcmc.core.struct import Requirements
 from jaxmcmc.dist.base import Distribution, exactly_one
 from jaxmcmc.dist.variates import choose, poisson, poisson_noise, stirling_poisson_log_prob

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmcmc.core.arrays import PyTree
-from jaxmcmc.core.noise import Shape, Stream
-from jaxmcmc.core.staging import Staged, stage
+from jaxmcmc.core.random import Shape, Stream
+from jaxmcmc.tracing.staging import Staged, stage
 from jaxmcmc.core.struct import Struct, static
 from jaxmcmc.core.target import conform
 from jaxmcmc.dist.base import Distribution

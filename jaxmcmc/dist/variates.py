@@ -12,7 +12,7 @@ from jax import lax
 from jax.scipy.special import gammaln
 
 from jaxmcmc.core.arrays import PyTree, default_int, select
-from jaxmcmc.core.noise import Seed, Shape, Stream
+from jaxmcmc.core.random import Seed, Shape, Stream
 
 FEW_CATEGORIES = 8
 

@@ -10,10 +10,10 @@ import numpy as np
 
 from jaxmcmc.core.arrays import PyTree, is_float, select
 from jaxmcmc.core.kernel import Info, Kernel
-from jaxmcmc.core.staging import stage
 from jaxmcmc.core.struct import static
 from jaxmcmc.core.target import Point, Target, join_leaves, split_leaves
 from jaxmcmc.dist.law import key_template
+from jaxmcmc.tracing.staging import stage
 
 _STATS = {
     "is_accepted": "accepted",

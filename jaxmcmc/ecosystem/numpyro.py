@@ -13,15 +13,15 @@ from jaxmcmc.constraints import Constraint
 from jaxmcmc.core.arrays import PyTree, default_float, default_int, is_float, is_traced
 from jaxmcmc.core.inputs import precision
 from jaxmcmc.core.kernel import Kernel
-from jaxmcmc.drivers.host import sample
-from jaxmcmc.result import Result
+from jaxmcmc.results.result import Result
+from jaxmcmc.sampling.sample import sample
 
 Sites = dict[str, Any]
 
 _START_TRIALS = 100
 
 
-def from_numpyro(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> "Model":
+def from_numpyro(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Model:
     """The posterior of `model(*args, **kwargs)`: `mc.from_numpyro(model, x, y=y).sample(key)`."""
     return Model(model, args, kwargs)
 

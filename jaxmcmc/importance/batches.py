@@ -6,8 +6,8 @@ import jax
 import numpy as np
 
 from jaxmcmc.core.arrays import PyTree, take
-from jaxmcmc.core.hardware import on_cpu
-from jaxmcmc.core.staging import traces_in
+from jaxmcmc.core.backend import on_cpu
+from jaxmcmc.tracing.staging import traces_in
 
 BUFFER = 2**20
 """The most numbers in one array of a batch."""

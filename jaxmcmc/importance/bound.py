@@ -7,11 +7,11 @@ import jax
 import numpy as np
 
 from jaxmcmc.core.arrays import PyTree, is_float, size_of, take
-from jaxmcmc.core.noise import CHECKING
+from jaxmcmc.core.names import named_leaves
+from jaxmcmc.core.random import CHECKING
 from jaxmcmc.importance.batches import BUFFER
 from jaxmcmc.importance.weigher import Weigher
 from jaxmcmc.importance.weights import usable
-from jaxmcmc.names import named_leaves
 
 _MARGIN = math.log(1.05)
 _PILOT, _CLIMBERS, _TRIES, _ROUNDS, _PATIENCE = 4096, 8, 32, 400, 15

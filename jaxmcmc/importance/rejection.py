@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmcmc.core.arrays import PyTree, as_array, bytes_of, is_float, is_traced, take, zeros_of
+from jaxmcmc.core.errors import checked_call
 from jaxmcmc.core.inputs import count, require_memory
-from jaxmcmc.core.mistakes import checked_call
 from jaxmcmc.core.promotion import usual_promotion
 from jaxmcmc.core.struct import Struct, is_valid, static
 from jaxmcmc.importance.batches import store
@@ -18,7 +18,7 @@ from jaxmcmc.importance.bound import describe, find_bound
 from jaxmcmc.importance.result import ImportanceResult, fault_problems
 from jaxmcmc.importance.weigher import MAX_PROPOSALS, Weigher, blame_data, spoil, weighing
 from jaxmcmc.importance.weights import normalise, usable
-from jaxmcmc.problems import Problem, warn
+from jaxmcmc.results.problems import Problem, warn
 
 _ATTEMPTS = 5
 _SLACK = 1e-5
@@ -38,7 +38,7 @@ class Totals(Struct):
     """The largest log weight, less its possible rounding."""
 
     @classmethod
-    def empty(cls, dtype: np.dtype) -> "Totals":
+    def empty(cls, dtype: np.dtype) -> Totals:
         zero, nothing = np.int32(0), dtype.type(-np.inf)
         return cls(zero, zero, zero, zero, nothing, nothing)
 

@@ -9,9 +9,9 @@ import jax
 import numpy as np
 
 from jaxmcmc.core.arrays import PyTree, is_traced, take
-from jaxmcmc.problems import Problem, precision_problems
-from jaxmcmc.result import Exportable, require_one_run
-from jaxmcmc.summary import Summary, summarize
+from jaxmcmc.results.problems import Problem, precision_problems
+from jaxmcmc.results.result import Exportable, require_one_run
+from jaxmcmc.results.summary import Summary, summarize
 
 
 class ImportanceResult(Exportable):

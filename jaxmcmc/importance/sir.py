@@ -9,9 +9,9 @@ import jax
 import numpy as np
 
 from jaxmcmc.core.arrays import PyTree, bytes_of, namespace
+from jaxmcmc.core.errors import checked_call
 from jaxmcmc.core.inputs import count, require_memory
-from jaxmcmc.core.mistakes import checked_call
-from jaxmcmc.core.noise import STARTING, Seed
+from jaxmcmc.core.random import STARTING, Seed
 from jaxmcmc.core.struct import Struct, is_valid, static
 from jaxmcmc.diagnostics import pareto_k
 from jaxmcmc.importance.result import ImportanceResult, fault_problems
@@ -23,7 +23,7 @@ from jaxmcmc.importance.weigher import (
     weighing,
 )
 from jaxmcmc.importance.weights import normalise, resample, shuffled, usable
-from jaxmcmc.problems import Problem, warn
+from jaxmcmc.results.problems import Problem, warn
 
 _MAX_PARETO_K = 0.5
 """Above it the weights' variance is infinite."""
@@ -128,7 +128,7 @@ class _Pool(Struct):
     nan: Any
     infinite: Any
 
-    def absorb(self, seed: Seed, start: Any, log_weights: Any, draws: int) -> "_Pool":
+    def absorb(self, seed: Seed, start: Any, log_weights: Any, draws: int) -> _Pool:
         """Resample any earlier picks, which share their weight, and proposals from `start` on."""
         xp, held = namespace(log_weights), len(self.picked)
         shares = xp.full(held, self.log_total - math.log(draws), log_weights.dtype)

@@ -14,14 +14,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmcmc.core.arrays import PyTree, default_float, is_float, is_traced, size_of, take
-from jaxmcmc.core.hardware import on_cpu
+from jaxmcmc.core.backend import on_cpu
 from jaxmcmc.core.inputs import as_data, nan_in, precision, stage_density, under_trace
-from jaxmcmc.core.noise import SAMPLING, Seed, Stream, chain_seeds, seed_of
-from jaxmcmc.core.staging import Staged, traces_in
+from jaxmcmc.core.random import SAMPLING, Seed, Stream, chain_seeds, seed_of
 from jaxmcmc.core.struct import Struct, static
 from jaxmcmc.dist.law import Law, as_law
 from jaxmcmc.importance.batches import batch_width, from_host
-from jaxmcmc.lanes import in_batches
+from jaxmcmc.tracing.batching import in_batches
+from jaxmcmc.tracing.staging import Staged, traces_in
 
 MAX_PROPOSALS = 2_000_000_000
 """Proposals are numbered in int32, with room for a last batch."""
@@ -51,7 +51,7 @@ class Weigher(Struct):
         size = next((size for size in _BATCH_SIZES if size >= wanted), _BATCH_SIZES[-1])
         return batch_width(self, size_of(self.template), size)
 
-    def over(self, method: Callable[["Weigher", Any], PyTree], items: PyTree) -> PyTree:
+    def over(self, method: Callable[[Weigher, Any], PyTree], items: PyTree) -> PyTree:
         """Map one of the methods below over the first axis; on the host, into NumPy arrays."""
         length = len(jax.tree.leaves(items)[0])
         if is_traced((self, items)):
@@ -59,7 +59,7 @@ class Weigher(Struct):
         program = functools.partial(_batch, self, method)
         return from_host(program, items, self.batch_size(length))
 
-    def batch(self, method: Callable[["Weigher", Any], PyTree], items: PyTree) -> PyTree:
+    def batch(self, method: Callable[[Weigher, Any], PyTree], items: PyTree) -> PyTree:
         width = batch_width(self, size_of(self.template), _CACHED if on_cpu() else None)
         return in_batches(functools.partial(method, self), width)(items)
 
@@ -82,7 +82,7 @@ class Weigher(Struct):
     def log_weight(self, number: jax.Array) -> jax.Array:
         return self.weigh(self.draw(number))[0]
 
-    def reseeded(self, purpose: np.uint32) -> "Weigher":
+    def reseeded(self, purpose: np.uint32) -> Weigher:
         return self.replace(seed=take(chain_seeds(self.seed, purpose, 1), 0))
 
 

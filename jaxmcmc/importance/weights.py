@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmcmc.core.arrays import default_float, default_int, namespace
-from jaxmcmc.core.noise import SAMPLING, Seed, Shape, Stream
+from jaxmcmc.core.random import SAMPLING, Seed, Shape, Stream
 
 _SHUFFLE_ROUNDS = 32
 

@@ -8,14 +8,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmcmc.adaptation.partners import Partners, PartnerTuner
-from jaxmcmc.adaptation.walk import WalkTuner
 from jaxmcmc.core.arrays import as_array
 from jaxmcmc.core.kernel import Info, Kernel, Tuner, accept
-from jaxmcmc.core.noise import Stream
+from jaxmcmc.core.random import Stream
 from jaxmcmc.core.struct import Requirements
 from jaxmcmc.core.target import Point, Target
+from jaxmcmc.kernels.ensemble_adaptation import Partners, PartnerTuner
 from jaxmcmc.kernels.walk import RandomWalk
+from jaxmcmc.kernels.walk_adaptation import WalkTuner
 
 _HOPS = 0.1
 """The share of differences that are taken whole, which leads from one mode to another."""

@@ -8,14 +8,14 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxmcmc.adaptation.extent import Axes
 from jaxmcmc.core.arrays import PyTree, as_array, select
 from jaxmcmc.core.kernel import Info, Kernel, NaturalKernel, Window
-from jaxmcmc.core.noise import Seed, Stream
-from jaxmcmc.core.staging import Staged, stage
+from jaxmcmc.core.random import Seed, Stream
 from jaxmcmc.core.target import Point, Target
 from jaxmcmc.dist import MultivariateNormal, Normal
 from jaxmcmc.dist.law import as_law
+from jaxmcmc.kernels.slice_adaptation import Axes
+from jaxmcmc.tracing.staging import Staged, stage
 
 Path = Callable[[jax.Array], tuple[Point, jax.Array]]
 """From a distance to the point there, and how far its log density exceeds the start's.

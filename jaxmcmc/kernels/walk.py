@@ -6,14 +6,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmcmc.adaptation.walk import WalkTuner, WalkTuning, initial_tuning, two_humped
 from jaxmcmc.core.arrays import PyTree, as_array, matmul, namespace
 from jaxmcmc.core.kernel import Info, Kernel, Tuner, accept
-from jaxmcmc.core.noise import Stream
+from jaxmcmc.core.random import Stream
 from jaxmcmc.core.struct import Requirements
 from jaxmcmc.core.target import Point, Target
 from jaxmcmc.dist import MultivariateNormal
 from jaxmcmc.dist.base import is_positive
+from jaxmcmc.kernels.walk_adaptation import WalkTuner, WalkTuning, initial_tuning, two_humped
 
 
 class RandomWalk(Kernel):
@@ -80,7 +80,7 @@ def _per_element(scale: PyTree, target: Target) -> Any:
     try:
         pieces = zip(target.moving.structure.flatten_up_to(scale), target.free_shapes)
         flat = [xp.broadcast_to(xp.asarray(s, target.dtype), shape).ravel() for s, shape in pieces]
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         shapes = target.moving.structure.unflatten(target.free_shapes)
         raise ValueError(
             f"RandomWalk: scale must be one number, or be arranged like the position, {shapes}."

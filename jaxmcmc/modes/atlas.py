@@ -12,11 +12,11 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxmcmc.core.arrays import PyTree, is_float, repeat, select, take
-from jaxmcmc.core.noise import Seed, stream_in_loop
+from jaxmcmc.core.random import Seed, stream_in_loop
 from jaxmcmc.core.struct import Struct
 from jaxmcmc.core.target import Target
-from jaxmcmc.hamiltonian.dynamics import why_no_gradient
-from jaxmcmc.hamiltonian.metric import Metric
+from jaxmcmc.hmc.integrator import why_no_gradient
+from jaxmcmc.hmc.metric import Metric
 
 MOST_MODES = 48
 MOST_TAIL = 0.2
@@ -31,7 +31,7 @@ class Mode(Struct):
     """The share of its proposals that are Cauchy draws, which free a point in a heavy tail."""
 
     @classmethod
-    def of(cls, centre: jax.Array, metric: Metric) -> "Mode":
+    def of(cls, centre: jax.Array, metric: Metric) -> Mode:
         """With no mass yet."""
         widths = jnp.concatenate([metric.scale * math.sqrt(2 * math.pi), metric.stretch])
         zero = jnp.zeros((), centre.dtype)
@@ -68,7 +68,7 @@ class Atlas(Struct):
     count: jax.Array
 
     @classmethod
-    def empty(cls, target: Target) -> "Atlas | None":
+    def empty(cls, target: Target) -> Atlas | None:
         """None if the target's modes cannot be searched for, which takes a gradient."""
         if not all(is_float(leaf.dtype) for leaf in target.leaves) or why_no_gradient(target):
             return None
@@ -81,7 +81,7 @@ class Atlas(Struct):
         """The log density at the highest centre."""
         return jnp.max(self.modes.log_mass - self.modes.log_volume)
 
-    def including(self, mode: Mode) -> "Atlas":
+    def including(self, mode: Mode) -> Atlas:
         """With `mode` in the first unused slot, or else in place of the lightest."""
         slot = jnp.argmin(self.modes.log_mass)
         modes = jax.tree.map(lambda old, new: old.at[slot].set(new), self.modes, mode)

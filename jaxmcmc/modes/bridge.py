@@ -25,7 +25,7 @@ class Bridge(Struct):
     total: Any
 
     @classmethod
-    def of(cls, at_first: jax.Array, at_second: jax.Array) -> "Bridge":
+    def of(cls, at_first: jax.Array, at_second: jax.Array) -> Bridge:
         """From log r at one draw of the second law, and at any number (last axis) of the first."""
         lowest = jnp.finfo(at_second.dtype).min
 
@@ -38,13 +38,13 @@ class Bridge(Struct):
         return cls(*(jnp.stack(pair, axis=-1) for pair in sides))
 
     @classmethod
-    def empty(cls, links: int, dtype: Any) -> "Bridge":
+    def empty(cls, links: int, dtype: Any) -> Bridge:
         return cls(jnp.full((links, 2), jnp.finfo(dtype).min, dtype), jnp.zeros((links, 2), dtype))
 
-    def __add__(self, other: "Bridge") -> "Bridge":
+    def __add__(self, other: Bridge) -> Bridge:
         return jax.tree.map(lambda *both: jnp.stack(both), self, other).summed(0)
 
-    def summed(self, axis: int) -> "Bridge":
+    def summed(self, axis: int) -> Bridge:
         xp, peak = namespace(self), self.peak.max(axis, keepdims=True)
         with np.errstate(over="ignore"):
             return Bridge(peak.squeeze(axis), (self.total * xp.exp(self.peak - peak)).sum(axis))

@@ -7,14 +7,14 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxmcmc.adaptation.fisher import fit_metric
 from jaxmcmc.core.arrays import PyTree
-from jaxmcmc.core.noise import Seed, stream_in_loop
+from jaxmcmc.core.random import Seed, stream_in_loop
 from jaxmcmc.core.target import Target
+from jaxmcmc.hmc.fisher import fit_metric
 from jaxmcmc.importance.batches import batch_width
 from jaxmcmc.importance.weights import normalise, usable
-from jaxmcmc.lanes import in_batches
 from jaxmcmc.modes.atlas import MOST_TAIL, Atlas, Mode
+from jaxmcmc.tracing.batching import in_batches
 
 MOST_STEPS = 24
 _NEGLIGIBLE = 25.0

@@ -7,15 +7,15 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxmcmc.core.arrays import PyTree, select, take
-from jaxmcmc.core.noise import Seed, Stream, stream_in_loop
+from jaxmcmc.core.random import Seed, Stream, stream_in_loop
 from jaxmcmc.core.struct import Struct
 from jaxmcmc.core.target import Target
-from jaxmcmc.hamiltonian.metric import Metric
+from jaxmcmc.hmc.metric import Metric
 from jaxmcmc.importance.batches import batch_width
 from jaxmcmc.importance.weights import usable
-from jaxmcmc.lanes import in_batches
 from jaxmcmc.modes.atlas import MOST_MODES, MOST_TAIL, Atlas, Mode
 from jaxmcmc.modes.climb import MOST_STEPS, climb
+from jaxmcmc.tracing.batching import in_batches
 
 _RAYS = (2_000, 4_000, 25_000, 200_000, 1_400_000, 10**7)
 """By dimension, how many it takes to find a far mode that is ten times narrower."""

@@ -16,7 +16,7 @@ MAX_CHAINS = len(CHAIN_COLOURS)
 MAIN, BARS, MUTED, ALARM = CHAIN_COLOURS[0], "#73b1d5", "0.4", "#d7191c"
 
 
-def grid(rows: int, columns: int, panel: tuple[float, float]) -> tuple["Figure", np.ndarray]:
+def grid(rows: int, columns: int, panel: tuple[float, float]) -> tuple[Figure, np.ndarray]:
     """A figure of panels that each measure `panel` inches."""
     import matplotlib.pyplot as plt
 
@@ -33,7 +33,7 @@ def grid(rows: int, columns: int, panel: tuple[float, float]) -> tuple["Figure",
 
 def panels(
     count: int, xlabel: str = "", *, columns: int = 3, panel: tuple[float, float] = (3.6, 2.3)
-) -> tuple["Figure", list["Axes"]]:
+) -> tuple[Figure, list[Axes]]:
     """A figure of `count` panels in rows of at most `columns`."""
     rows = math.ceil(count / columns)
     columns = math.ceil(count / rows)
@@ -45,12 +45,12 @@ def panels(
     return figure, list(axes.flat[:count])
 
 
-def title(ax: "Axes", name: str, *remarks: str) -> None:
+def title(ax: Axes, name: str, *remarks: str) -> None:
     text = "; ".join(filter(None, remarks))
     ax.set_title(f"{name}  ({text})" if text else name, fontsize="medium", **as_typed(name))
 
 
-def finish(figure: "Figure", *notes: str) -> "Figure":
+def finish(figure: Figure, *notes: str) -> Figure:
     """Put the notes above the panels, and below them one legend for all."""
     if text := "\n".join(filter(None, notes)):
         figure.suptitle(text, fontsize="small", color=MUTED)
@@ -93,7 +93,7 @@ def as_typed(name: str) -> dict[str, Any]:
             continue
         try:
             found = covers(font.fname, missing)
-        except (OSError, RuntimeError):  # the list of fonts is a cache, and can be stale
+        except OSError, RuntimeError:  # the list of fonts is a cache, and can be stale
             continue
         if found:
             families.append(font.name)

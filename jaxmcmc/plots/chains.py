@@ -20,7 +20,7 @@ RANK_ROWS = 50
 
 def trace(
     result: Any, names: Names = None, *, warmup: bool = False, max_variables: int = 12
-) -> "Figure":
+) -> Figure:
     """Each variable against the draw number, with divergences marked along the bottom.
 
     `warmup=True` shows the warm-up too, shaded and at negative numbers. Of more than eight chains,
@@ -53,7 +53,7 @@ def trace(
 
 def autocorrelation(
     result: Any, names: Names = None, *, max_lag: int | None = None, max_variables: int = 12
-) -> "Figure":
+) -> Figure:
     """Each chain's autocorrelation; for more than eight chains, their median and range.
 
     By default the lags go on until the correlation has died away, or for half of the draws.
@@ -78,7 +78,7 @@ def autocorrelation(
     return canvas.finish(figure, "Autocorrelation within each chain", note)
 
 
-def rank(result: Any, names: Names = None, *, max_variables: int = 12) -> "Figure":
+def rank(result: Any, names: Names = None, *, max_variables: int = 12) -> Figure:
     """Each chain's histogram of ranks among all chains, which is flat if they agree.
 
     For more than eight chains, each is a row of colours instead, in order of mean rank.
@@ -100,7 +100,7 @@ def rank(result: Any, names: Names = None, *, max_variables: int = 12) -> "Figur
     return canvas.finish(figure, note)
 
 
-def _draw_traces(ax: "Axes", x: np.ndarray, start: int) -> None:
+def _draw_traces(ax: Axes, x: np.ndarray, start: int) -> None:
     chains, length = x.shape
     # Far more draws than pixels look the same as the extremes within each pixel.
     width = length // TRACE_COLUMNS if length > 4 * TRACE_COLUMNS else 1
@@ -129,7 +129,7 @@ def _chains_to_draw(x: np.ndarray) -> list[tuple[int, dict[str, Any]]]:
     ]
 
 
-def _draw_bands(ax: "Axes", at: np.ndarray, lows: np.ndarray, highs: np.ndarray, n: int) -> None:
+def _draw_bands(ax: Axes, at: np.ndarray, lows: np.ndarray, highs: np.ndarray, n: int) -> None:
     """Shade the range of all `n` chains, and more darkly that of the central 90%."""
     # Sorting puts NaN last, so each column's finite values come first.
     lows, negated_highs = np.sort(lows, axis=0), np.sort(-highs, axis=0)
@@ -167,7 +167,7 @@ def _rank_shares(draws: np.ndarray) -> np.ndarray:
     return np.diff(cumulative, axis=0).T * (len(draws) * RANK_BINS / pooled.size)
 
 
-def _draw_rank_histograms(ax: "Axes", shares: np.ndarray) -> None:
+def _draw_rank_histograms(ax: Axes, shares: np.ndarray) -> None:
     edges = np.linspace(0, 1, RANK_BINS + 1)
     height = 0.9 / max(shares.max(), 1.3)
     for chain, values in enumerate(shares):
@@ -178,7 +178,7 @@ def _draw_rank_histograms(ax: "Axes", shares: np.ndarray) -> None:
     ax.set_yticks(np.arange(len(shares)) + height / 2, map(str, range(len(shares))))
 
 
-def _draw_rank_image(ax: "Axes", shares: np.ndarray) -> None:
+def _draw_rank_image(ax: Axes, shares: np.ndarray) -> None:
     ordered = shares[np.argsort(shares @ np.arange(RANK_BINS))]
     # A row shows the most uneven of its chains, since a mean would hide a single stuck one.
     groups = np.array_split(ordered, min(len(shares), RANK_ROWS))

@@ -30,7 +30,7 @@ def density(
     support: tuple[float, float] = (-np.inf, np.inf),
     names: Names = None,
     max_variables: int = 12,
-) -> "Figure":
+) -> Figure:
     """A histogram of each variable, with the normalised target over it if that is given.
 
     `logdensity` is the unnormalised log density of a position that holds one scalar, or a dict
@@ -59,7 +59,7 @@ def density(
     return canvas.finish(figure, note)
 
 
-def pairs(result: Any, names: Names = None, *, max_variables: int = 5) -> "Figure":
+def pairs(result: Any, names: Names = None, *, max_variables: int = 5) -> Figure:
     """Each variable against each other one, with divergences in red and histograms between.
 
     More than 5,000 draws are shown by shading instead of dots.
@@ -115,7 +115,7 @@ class _Histogram:
     def remarks(self) -> tuple[str, str]:
         return remark(self.values), f"{_percent(self.outside)} not shown" if self.outside else ""
 
-    def draw(self, ax: "Axes", label: str | None = None) -> None:
+    def draw(self, ax: Axes, label: str | None = None) -> None:
         # Draws out of view still count, so that the bars match the true density.
         widths = np.diff(self.edges)
         heights = self.counts / max(self.finite.size, 1) / widths
@@ -134,7 +134,7 @@ class _Histogram:
         return closed.searchsorted(self.values, "right")
 
 
-def _draw_curve(ax: "Axes", curve: Curve, *, discrete: bool) -> None:
+def _draw_curve(ax: Axes, curve: Curve, *, discrete: bool) -> None:
     # Neither a pole of the target nor the spike of a stuck chain may flatten the other.
     top = 4 * min(ax.get_ylim()[1], curve.heights.max())
     style = "o" if discrete and len(curve.points) <= 100 else "-"
@@ -142,7 +142,7 @@ def _draw_curve(ax: "Axes", curve: Curve, *, discrete: bool) -> None:
     ax.set_ylim(top=min(top, ax.get_ylim()[1]) or None)
 
 
-def _draw_pair(ax: "Axes", x: _Histogram, y: _Histogram, marked: np.ndarray) -> None:
+def _draw_pair(ax: Axes, x: _Histogram, y: _Histogram, marked: np.ndarray) -> None:
     from matplotlib.colors import PowerNorm
 
     # Dots on a lattice would hide each other.

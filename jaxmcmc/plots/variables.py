@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxmcmc.core.names import named_leaves
 from jaxmcmc.diagnostics.arrays import Array, chain_array
 from jaxmcmc.diagnostics.elements import Elements
-from jaxmcmc.names import named_leaves
 
 Names = str | Sequence[str] | None
 

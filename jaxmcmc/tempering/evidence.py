@@ -23,11 +23,11 @@ class PathEvidence(Struct):
     """How far the particles are beyond the beta that `log_ratio` has reached."""
 
     @classmethod
-    def empty(cls, particles: int, dtype: Any) -> "PathEvidence":
+    def empty(cls, particles: int, dtype: Any) -> PathEvidence:
         zeros = jnp.zeros(particles, dtype)
         return cls(zeros[0], zeros[0], jnp.arange(particles, dtype=jnp.int32), zeros, zeros[0])
 
-    def after(self, tilts: jax.Array, gap: jax.Array, last: Any, picks: Any) -> "PathEvidence":
+    def after(self, tilts: jax.Array, gap: jax.Array, last: Any, picks: Any) -> PathEvidence:
         """With one more stage, which raises beta by `gap` and keeps the `picks`.
 
         Each population answers for half of the gap on either side, which is more precise than

@@ -9,23 +9,23 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxmcmc.adaptation.moments import Moments
 from jaxmcmc.core.arrays import PyTree, repeat, take, zeros_of
-from jaxmcmc.core.hardware import on_cpu
+from jaxmcmc.core.backend import on_cpu
 from jaxmcmc.core.inputs import count
 from jaxmcmc.core.kernel import Info, Kernel, NaturalKernel, Tuner, cast, require_kernel
-from jaxmcmc.core.noise import Seed, Stream, stream_in_loop
+from jaxmcmc.core.moments import Moments
+from jaxmcmc.core.random import Seed, Stream, stream_in_loop
 from jaxmcmc.core.struct import static
 from jaxmcmc.core.target import Point, Target
 from jaxmcmc.dist.law import as_law
-from jaxmcmc.kernels.auto import Auto
-from jaxmcmc.kernels.gibbs import innermost
-from jaxmcmc.lanes import in_batches
+from jaxmcmc.gibbs.sweep import innermost
+from jaxmcmc.hmc.auto import Auto
 from jaxmcmc.modes.atlas import Atlas
 from jaxmcmc.modes.bridge import Bridge
 from jaxmcmc.tempering.ladder import Ladder, LadderTuner, reach
 from jaxmcmc.tempering.path import Reference, Wide, require_temperable, tempered, tilt
 from jaxmcmc.tempering.replicas import Ledger, Replicas, swap
+from jaxmcmc.tracing.batching import in_batches
 
 _MOST_RUNGS = 1000
 _JUMP_TRIES = 3

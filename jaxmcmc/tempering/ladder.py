@@ -7,11 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxmcmc.adaptation.moments import Moments
 from jaxmcmc.constraints import Constraint
 from jaxmcmc.core.arrays import PyTree, select, take
 from jaxmcmc.core.kernel import WARMUP, Agenda, Info, Tuner, Window
-from jaxmcmc.core.noise import CHECKING, Seed, Stream
+from jaxmcmc.core.moments import Moments
+from jaxmcmc.core.random import CHECKING, Seed, Stream
 from jaxmcmc.core.struct import Struct
 from jaxmcmc.core.target import Point, Target
 from jaxmcmc.modes.atlas import MOST_MODES, Atlas

@@ -10,14 +10,14 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxmcmc.adaptation.fisher import fisher_scales, fit_metric
 from jaxmcmc.core.arrays import PyTree, matmul, take
 from jaxmcmc.core.kernel import Info, Kernel, accept
-from jaxmcmc.core.noise import Stream
+from jaxmcmc.core.random import Stream
 from jaxmcmc.core.struct import Struct
 from jaxmcmc.core.target import Point, Target
-from jaxmcmc.hamiltonian.dynamics import DIVERGENCE, slope, why_no_gradient
-from jaxmcmc.hamiltonian.metric import Metric, Scales
+from jaxmcmc.hmc.fisher import fisher_scales, fit_metric
+from jaxmcmc.hmc.integrator import DIVERGENCE, slope, why_no_gradient
+from jaxmcmc.hmc.metric import Metric, Scales
 
 _MOST_STEPS = 48
 _ALWAYS_DENSE = 12

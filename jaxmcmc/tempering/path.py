@@ -8,12 +8,12 @@ import jax.numpy as jnp
 
 from jaxmcmc.core.arrays import PyTree, is_float
 from jaxmcmc.core.kernel import Kernel
-from jaxmcmc.core.noise import Stream
+from jaxmcmc.core.random import Stream
 from jaxmcmc.core.struct import Struct, static
 from jaxmcmc.core.target import Target
 from jaxmcmc.dist.law import Law
-from jaxmcmc.kernels.exact import Exact
-from jaxmcmc.kernels.gibbs import innermost
+from jaxmcmc.gibbs.conditionals import Exact
+from jaxmcmc.gibbs.sweep import innermost
 
 
 class Wide(Struct):

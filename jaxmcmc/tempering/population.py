@@ -9,15 +9,15 @@ import numpy as np
 from jax import lax
 
 from jaxmcmc.core.arrays import PyTree, select, take
-from jaxmcmc.core.noise import WARMING, Seed, Stream, chain_seeds, stream_in_loop
+from jaxmcmc.core.random import WARMING, Seed, Stream, chain_seeds, stream_in_loop
 from jaxmcmc.core.struct import Struct
 from jaxmcmc.core.target import Point
-from jaxmcmc.drivers.batching import lanes
-from jaxmcmc.drivers.job import Job
-from jaxmcmc.drivers.phases import make_schedule, warm_up
-from jaxmcmc.lanes import in_batches
-from jaxmcmc.problems import Problem, step_problems
+from jaxmcmc.results.problems import Problem, step_problems
+from jaxmcmc.sampling.batching import lanes
+from jaxmcmc.sampling.job import Job
+from jaxmcmc.sampling.phases import make_schedule, warm_up
 from jaxmcmc.tempering.lockstep import Lockstep
+from jaxmcmc.tracing.batching import in_batches
 
 MOST_MOVES = 512
 _UNEVEN_MOVES = 64
@@ -33,7 +33,7 @@ class Mixing(Struct):
     mixed: Any
 
     @classmethod
-    def empty(cls, job: Job) -> "Mixing":
+    def empty(cls, job: Job) -> Mixing:
         def faults(job: Job, value: PyTree) -> PyTree:
             kernel, target, word = job.kernel, job.target, jnp.uint32(0)
             tuning = kernel.init(target)
@@ -60,7 +60,7 @@ class _Progress(Struct):
     drift: jax.Array
     """How many standard errors the last doubling changed the mean density by."""
 
-    def after(self, steps: jax.Array, variance: jax.Array) -> "_Progress":
+    def after(self, steps: jax.Array, variance: jax.Array) -> _Progress:
         moves = self.moves + 1
         doubled = moves & (moves - 1) == 0
         rise, distance = jnp.mean(steps[:, -1]), jnp.mean(lax.optimization_barrier(steps**2), 0)

@@ -27,11 +27,11 @@ class Ledger(Struct):
     """For each link, and last for the jumps."""
 
     @classmethod
-    def empty(cls, rungs: int, dtype: Any) -> "Ledger":
+    def empty(cls, rungs: int, dtype: Any) -> Ledger:
         zero = jnp.int32(0)
         return cls(zero, zero, jnp.zeros(rungs, dtype), Bridge.empty(rungs + 1, dtype))
 
-    def __add__(self, other: "Ledger") -> "Ledger":
+    def __add__(self, other: Ledger) -> Ledger:
         return Ledger(*(a + b for a, b in zip(vars(self).values(), vars(other).values())))
 
 

@@ -10,29 +10,29 @@ import numpy as np
 from jax import lax
 
 from jaxmcmc.core.arrays import PyTree, bytes_of, select, take
+from jaxmcmc.core.errors import checked_call
 from jaxmcmc.core.inputs import as_data, count, require_memory
 from jaxmcmc.core.kernel import Kernel, cast
-from jaxmcmc.core.mistakes import checked_call
-from jaxmcmc.core.noise import STARTING, Seed, Stream, chain_seeds
-from jaxmcmc.core.shards import shardwise
+from jaxmcmc.core.random import STARTING, Seed, Stream, chain_seeds
 from jaxmcmc.core.struct import Struct, is_valid
 from jaxmcmc.core.target import Target
-from jaxmcmc.drivers.compiling import compiler_options
-from jaxmcmc.drivers.job import Job, make_job
+from jaxmcmc.hmc.auto import Auto
 from jaxmcmc.importance.batches import batch_width
 from jaxmcmc.importance.result import ImportanceResult, fault_problems
 from jaxmcmc.importance.weigher import MAX_PROPOSALS, Weigher, blame_data, spoil, weighing
 from jaxmcmc.importance.weights import effective_size, normalise, resample, shuffled
-from jaxmcmc.kernels.auto import Auto
-from jaxmcmc.lanes import in_batches
 from jaxmcmc.modes.atlas import Atlas
 from jaxmcmc.modes.bridge import optimal_bridge
 from jaxmcmc.modes.search import THOROUGH_SIZE, search, thorough_rays
-from jaxmcmc.problems import Problem, warn
+from jaxmcmc.results.problems import Problem, warn
+from jaxmcmc.sampling.compiling import compiler_options
+from jaxmcmc.sampling.job import Job, make_job
 from jaxmcmc.tempering.evidence import PathEvidence
 from jaxmcmc.tempering.lockstep import Lockstep
 from jaxmcmc.tempering.path import require_temperable, tempered, tilt
 from jaxmcmc.tempering.population import MOST_MOVES, Mixing, mix
+from jaxmcmc.tracing.batching import in_batches
+from jaxmcmc.tracing.sharding import shardwise
 
 MOST_STAGES = 1000
 _KEPT = 0.6

@@ -1,1 +1,0 @@
-"""What kernels learn during warm-up."""

@@ -1,0 +1,1 @@
+"""Gibbs sampling: the sweep, its blocks, and the proofs that derive conditionals."""

@@ -1,0 +1,216 @@
+"""A trace as one flat graph of primitives, in which equal expressions are the same node."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import Jaxpr, Literal, Primitive
+
+from jaxmcmc.core.arrays import is_float
+from jaxmcmc.dist.variates import stirling_poisson_log_prob, textbook_poisson_log_prob
+from jaxmcmc.tracing.jaxpr import CALLS, callee
+from jaxmcmc.tracing.staging import Trace
+
+# Primitives that only copy elements, and which of their inputs they copy from.
+_SOURCES = {
+    **dict.fromkeys(
+        ("broadcast_in_dim", "copy", "dynamic_slice", "gather", "reshape", "rev", "slice"), slice(1)
+    ),
+    **dict.fromkeys(("split", "squeeze", "tile", "transpose", "unstack"), slice(1)),
+    **dict.fromkeys(("concatenate", "pad", "stack"), slice(None)),
+    "dynamic_update_slice": slice(2),
+    "select_n": slice(1, None),
+}
+ELEMENTWISE = {
+    *("abs", "add", "add_any", "clamp", "div", "max", "min", "mul", "neg", "rem", "sign", "sub"),
+    *("and", "eq", "ge", "gt", "is_finite", "le", "le_to", "lt", "lt_to", "ne", "not", "or", "xor"),
+    *("cbrt", "exp", "exp2", "expm1", "integer_pow", "log", "log1p", "pow", "rsqrt", "sqrt"),
+    *("asinh", "atan", "atan2", "atanh", "cos", "cosh", "logistic", "sin", "sinh", "tan", "tanh"),
+    *("digamma", "erf", "erf_inv", "erfc", "lgamma", "square", "ceil", "floor", "round"),
+    *("convert_element_type", "copy", "select_n", "stop_gradient"),
+}
+SUMS = {"add", "add_any", "neg", "reduce_sum", "sub"}
+
+
+@dataclasses.dataclass(eq=False, repr=False)
+class Node:
+    """An array: an input of the trace, a constant `value`, or a primitive's result."""
+
+    shape: tuple[int, ...]
+    dtype: Any
+    value: Any = None
+    primitive: Primitive | None = None
+    params: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    inputs: tuple[Node, ...] = ()
+    pick: int = 0
+    """Which of the primitive's results it is."""
+
+    @property
+    def name(self) -> str:
+        return self.primitive.name if self.primitive else ""
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def sources(self) -> range:
+        """If the node only copies elements, the places of the inputs that it copies from."""
+        return range(len(self.inputs))[_SOURCES.get(self.name, slice(0))]
+
+    def on(self, renewed: Mapping[Node, Node]) -> Node:
+        """The same operation, on the nodes that have replaced its inputs."""
+        inputs = tuple(renewed[each] for each in self.inputs)
+        return self if inputs == self.inputs else dataclasses.replace(self, inputs=inputs)
+
+    def apply(self, arguments: Sequence[Any], **changes: Any) -> Any:
+        assert self.primitive
+        params = {key: changes.get(key, value) for key, value in self.params.items()}
+        return self.primitive.bind(*arguments, **self.primitive.get_bind_params(params))
+
+    def own(self, results: Any) -> Any:
+        assert self.primitive
+        return results[self.pick] if self.primitive.multiple_results else results
+
+
+class Graph(NamedTuple):
+    inputs: list[Node]
+    output: Node
+
+
+def settings(params: Mapping[str, Any]) -> Hashable:
+    """Equal only if the primitive's settings are."""
+    items = tuple(params.items())
+    try:
+        hash(items)
+    except TypeError:
+        return object()
+    return items
+
+
+@functools.lru_cache(32)
+def graph_of(trace: Trace, textbook: bool = False) -> Graph:
+    """With `textbook`, formulas arranged for accuracy give way to ones that show their form."""
+    made: dict[Hashable, Any] = {}
+
+    def constant(value: Any, aval: Any) -> Node:
+        if aval.shape or not jnp.issubdtype(aval.dtype, jnp.number):
+            return Node(aval.shape, aval.dtype, value)
+        value = np.asarray(value, aval.dtype)
+        return made.setdefault((value.dtype, value.tobytes()), Node((), value.dtype, value))
+
+    def inline(body: Any, arguments: Sequence[Node]) -> list[Node]:
+        jaxpr = body if isinstance(body, Jaxpr) else body.jaxpr
+        nodes = dict(zip(jaxpr.invars, arguments, strict=True))
+        for var, value in zip(jaxpr.constvars, getattr(body, "consts", ()), strict=True):
+            nodes[var] = Node(*_shape_and_dtype(var.aval), value)
+
+        def read(atom: Any) -> Node:
+            return constant(atom.val, atom.aval) if isinstance(atom, Literal) else nodes[atom]
+
+        for equation in jaxpr.eqns:
+            inputs = tuple(map(read, equation.invars))
+            nodes.update(zip(equation.outvars, results(equation, inputs)))
+        return list(map(read, jaxpr.outvars))
+
+    def results(equation: Any, inputs: tuple[Node, ...]) -> list[Node]:
+        primitive, params = equation.primitive, equation.params
+        if textbook and primitive.name == "jit" and _is_poisson(params):
+            return inline(_traced(textbook_poisson_log_prob, inputs), inputs)
+        if primitive.name in CALLS:
+            return inline(callee(equation), inputs)
+        outputs = [_shape_and_dtype(var.aval) for var in equation.outvars]
+        if primitive.name == "dot_general" and _is_inner_product(inputs, *outputs[0]):
+            return inline(_traced(lambda a, b: jnp.sum(a * b), inputs), inputs)
+        fresh = [Node(*out, None, primitive, params, inputs, i) for i, out in enumerate(outputs)]
+        return made.setdefault((primitive, settings(params), inputs), fresh)
+
+    inputs = [Node(*_shape_and_dtype(var.aval)) for var in trace.jaxpr.invars]
+    return Graph(inputs, inline(trace.jaxpr, inputs)[0])
+
+
+def _traced(function: Callable[..., Any], inputs: Sequence[Node]) -> Any:
+    return jax.make_jaxpr(function)(*(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in inputs))
+
+
+def _is_poisson(params: Mapping[str, Any]) -> bool:
+    """The name alone is not enough: it survives transformations such as `jvp`."""
+    avals = [var.aval for var in params["jaxpr"].jaxpr.invars]
+    if params["name"] != "stirling_poisson_log_prob" or len(avals) != 2:
+        return False
+    if len({(aval.shape, aval.dtype) for aval in avals}) > 1:
+        return False
+    ours = jax.make_jaxpr(stirling_poisson_log_prob)(*avals).eqns[0].params["jaxpr"]
+    return Trace(ours.jaxpr, (), ()) == Trace(params["jaxpr"].jaxpr, (), ())
+
+
+def _shape_and_dtype(aval: Any) -> tuple[tuple[int, ...], Any]:
+    return getattr(aval, "shape", ()), getattr(aval, "dtype", None)
+
+
+def _is_inner_product(inputs: Sequence[Node], shape: tuple[int, ...], dtype: Any) -> bool:
+    vectors = all(len(x.shape) == 1 and x.dtype == dtype for x in inputs)
+    return vectors and not shape and is_float(dtype)
+
+
+def upstream(roots: Iterable[Node], enter: Callable[[Node], bool] = lambda _: True) -> list[Node]:
+    """The roots and their inputs' inputs as far as `enter` allows, each after its own inputs."""
+    order: dict[Node, None] = {}
+    stack = [(root, False) for root in roots]
+    while stack:
+        node, ready = stack.pop()
+        if node in order:
+            continue
+        if ready or not enter(node):
+            order[node] = None
+        else:
+            stack += [(node, True), *((each, False) for each in node.inputs)]
+    return list(order)
+
+
+def evaluate(roots: Sequence[Node], known: dict[Node, Any]) -> list[Any]:
+    """The roots' values. `known` starts with the graph's inputs, and gains all that is computed."""
+    calls: dict[Hashable, Any] = {}
+    for node in upstream(roots, lambda node: node not in known):
+        if node in known:
+            continue
+        if node.primitive is None:
+            known[node] = jnp.broadcast_to(jnp.asarray(node.value, node.dtype), node.shape)
+            continue
+        if (call := (node.primitive, id(node.params), node.inputs)) not in calls:
+            calls[call] = node.apply([known[each] for each in node.inputs])
+        known[node] = node.own(calls[call])
+    return [known[root] for root in roots]
+
+
+def is_linear(node: Node, varies: Sequence[bool]) -> bool:
+    """Whether the node is an affine function of the inputs that vary."""
+    places = {place for place, flag in enumerate(varies) if flag}
+    if not _is_wide(node.dtype) or not all(_is_wide(node.inputs[p].dtype) for p in places):
+        return False
+    if node.sources:
+        return places <= set(node.sources)
+    if node.name == "convert_element_type":
+        source = node.inputs[0].dtype
+        widens = is_float(source) == is_float(node.dtype) and np.can_cast(source, node.dtype)
+        return widens or (is_float(node.dtype) and not is_float(source))
+    if node.name in SUMS or (node.name == "mul" and len(places) == 1):
+        return True
+    allowed = {
+        "cumsum": [{0}],
+        "div": [{0}],
+        "dot_general": [{0}, {1}],
+        "scatter-add": [{0}, {2}, {0, 2}],
+        "triangular_solve": [{1}],
+    }
+    return is_float(node.dtype) and places in allowed.get(node.name, [])
+
+
+def _is_wide(dtype: Any) -> bool:
+    """Whether arithmetic in this dtype stands for that of real numbers."""
+    return dtype in (np.float32, np.float64, np.int32, np.int64)

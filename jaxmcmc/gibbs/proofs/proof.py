@@ -1,0 +1,114 @@
+"""How a density depends on one block, worked out once for each trace."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxmcmc.core.arrays import is_float
+from jaxmcmc.core.target import Target
+from jaxmcmc.gibbs.proofs.branches import Step, find_steps, hoist_branches, tabulate
+from jaxmcmc.gibbs.proofs.forms import Term, find_terms
+from jaxmcmc.gibbs.proofs.graph import SUMS, Node, evaluate, graph_of, is_linear, upstream
+from jaxmcmc.gibbs.proofs.owners import TANGLED, Owners, find_owners, shares
+from jaxmcmc.gibbs.proofs.ranges import simplify
+from jaxmcmc.tracing.sharding import varying
+from jaxmcmc.tracing.staging import Staged, Trace
+
+
+class Proof(NamedTuple):
+    """Facts that hold for all data and all values of the other blocks."""
+
+    independent: bool = False
+    """Whether the block's elements are independent of each other, given the rest."""
+    terms: frozenset[Term] | None = None
+    """Functions of the block of which the log density is a linear combination."""
+    inputs: Sequence[Node] = ()
+    leaves: Sequence[Node] = ()
+    output: Node | None = None
+    owners: Owners | None = None
+    steps: dict[Node, Step] | None = None
+    """For a change point, the terms that compare it with something."""
+
+    def lp(self, target: Target, values: Sequence[jax.Array]) -> jax.Array:
+        """The log density, without the tests of support and the custom derivatives in it."""
+        assert self.output
+        return evaluate([self.output], self._known(target, values))[0]
+
+    def shares(self, target: Target, values: Sequence[jax.Array]) -> list[jax.Array]:
+        """Each independent element's own log density, up to a constant."""
+        assert self.independent and self.output and self.owners
+        known = self._known(target, values)
+        return shares(self.output, self.leaves, self.owners, known, target.dtype)
+
+    def table(self, target: Target, values: jax.Array) -> jax.Array:
+        """A change point's log density at each of the increasing `values`, up to a constant."""
+        assert self.steps and self.output and self.owners
+        known, [leaf] = self._known(target, [values[0]]), self.leaves
+        return tabulate(self.output, leaf, self.owners, self.steps, known, values, target.dtype)
+
+    def _known(self, target: Target, values: Sequence[jax.Array]) -> dict[Node, Any]:
+        assert target.density
+        given = (*target.density.constants, *target.spread(list(values)), *target.density.data)
+        return {
+            node: jnp.asarray(x, node.dtype) for node, x in zip(self.inputs, given, strict=True)
+        }
+
+
+def prove(target: Target, support: str = "real") -> Proof:
+    """About the moving leaves, on a support: "real", "positive", "unit" or "simplex"."""
+    if not (density := _readable(target)):
+        return Proof()
+    places = tuple(len(density.constants) + index for index in target.moving.indices)
+    return _prove(density.trace, places, support)
+
+
+@functools.lru_cache(1024)
+def _prove(trace: Trace, places: tuple[int, ...], support: str) -> Proof:
+    real = is_float(graph_of(trace).inputs[places[0]].dtype)
+    graph = graph_of(trace, textbook=True) if real else graph_of(trace)
+    leaves = [graph.inputs[place] for place in places]
+    output, fixed = simplify(graph.output, leaves, support)
+    output = output if real else hoist_branches(output, leaves)
+    owners = find_owners(output, leaves)
+    terms = find_terms(output, leaves, owners, fixed, support != "real")
+    independent, counts = owners.get(output) != TANGLED, leaves[0].dtype.kind == "i"
+    steps = find_steps(output, leaves[0], owners) if independent and counts else None
+    return Proof(independent, terms, graph.inputs, leaves, output, owners, steps)
+
+
+def meetings(target: Target) -> dict[frozenset[int], int]:
+    """The sets of leaves that share a term of the density, each with that term's size."""
+    if not (density := _readable(target)):
+        return {frozenset(range(len(target.leaves))): target.size}
+    return _meetings(density.trace, len(density.constants), len(target.leaves))
+
+
+@functools.lru_cache(32)
+def _meetings(trace: Trace, first: int, count: int) -> dict[frozenset[int], int]:
+    graph = graph_of(trace)
+    reads = {graph.inputs[first + index]: frozenset({index}) for index in range(count)}
+    sizes: dict[Node, int] = {}
+    for node in upstream([graph.output]):
+        reads.setdefault(node, frozenset().union(*(reads[each] for each in node.inputs)))
+        # An array is as large as the largest that went into it and read as many leaves.
+        sizes[node] = max([node.size, *(sizes[x] for x in node.inputs if reads[x] == reads[node])])
+
+    def adds_up(node: Node) -> bool:
+        return node.name in SUMS or is_linear(node, [bool(reads[each]) for each in node.inputs])
+
+    found: dict[frozenset[int], int] = {}
+    for term in upstream([graph.output], adds_up):
+        if not adds_up(term):
+            found[reads[term]] = max(sizes[term], found.get(reads[term], 0))
+    return found
+
+
+def _readable(target: Target) -> Staged | None:
+    """The density, unless it is derived from the user's, or typed for `shard_map`."""
+    density = target.density
+    if type(target) is not Target or type(density) is not Staged:
+        return None
+    return None if any(varying(var.aval) for var in density.trace.jaxpr.invars) else density

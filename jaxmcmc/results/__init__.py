@@ -1,0 +1,1 @@
+"""What runs return: results, their problems and summaries, and their files."""

@@ -1,0 +1,24 @@
+"""Reasons to distrust a run, in words that say what to do next."""
+
+from jaxmcmc.results.problems.base import BlockFacts, Flags, Problem, SamplingWarning, warn
+from jaxmcmc.results.problems.faults import (
+    find_problems,
+    precision_problems,
+    step_problems,
+    wrong_conditionals,
+)
+from jaxmcmc.results.problems.mixing import mixing_problems, scores
+
+__all__ = [
+    "BlockFacts",
+    "Flags",
+    "Problem",
+    "SamplingWarning",
+    "find_problems",
+    "mixing_problems",
+    "precision_problems",
+    "scores",
+    "step_problems",
+    "warn",
+    "wrong_conditionals",
+]

@@ -1,0 +1,175 @@
+"""A table of estimates and diagnostics, with one row per scalar of the draws."""
+
+import html
+import math
+import unicodedata
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from jaxmcmc.core.names import named_leaves
+from jaxmcmc.diagnostics import estimators
+from jaxmcmc.diagnostics.arrays import chain_array, real_array
+from jaxmcmc.diagnostics.elements import Elements
+
+ESTIMATES = ("mean", "sd", "5%", "50%", "95%")
+DIAGNOSTICS = ("mcse", "ess_bulk", "ess_tail", "rhat")
+MAX_ROWS = 40
+GAP = "..."
+
+
+def summarize(draws: Any, *, chains: bool = True) -> Summary:
+    """Summarise a pytree of arrays with leading (chain, draw) axes.
+
+    With `chains=False` the arrays have one leading axis, and the diagnostics are left out.
+    """
+    estimator = estimators.full_description if chains else estimators.description
+    shapes, tables = [], []
+    for name, leaf in named_leaves(draws):
+        label = f"the draws of {name!r}"
+        x = chain_array(leaf if chains else real_array(np.atleast_1d(leaf), label)[None], label)
+        shapes.append((name, x.shape[2:]))
+        tables.append([np.ravel(column) for column in estimators.evaluate(estimator, x)])
+    if not tables:
+        raise ValueError("there are no draws to summarise")
+    columns = ESTIMATES + DIAGNOSTICS if chains else ESTIMATES
+    return Summary(Elements(shapes), dict(zip(columns, np.hstack(tables))))
+
+
+class Summary:
+    """Print it, or read `summary["beta"]["mean"]` for a leaf and `summary["beta[0]"]` for a row."""
+
+    def __init__(self, elements: Elements, columns: dict[str, np.ndarray]) -> None:
+        self._elements = elements
+        self._columns = columns
+
+    def __getitem__(self, name: str) -> dict[str, Any]:
+        try:
+            rows = self._elements.find(name)
+        except ValueError as error:
+            if name in self._columns:
+                raise KeyError(
+                    f"{name!r} is a column. Name the variable first, or use summary.to_dict()."
+                ) from None
+            raise KeyError(*error.args) from None
+        return {column: values[rows] for column, values in self._columns.items()}
+
+    def __contains__(self, name: str) -> bool:
+        try:
+            self[name]
+        except KeyError:
+            return False
+        return True
+
+    def __iter__(self) -> Iterator[str]:
+        """The names of the rows."""
+        return map(self._elements.name, range(len(self)))
+
+    def __len__(self) -> int:
+        return len(self._elements)
+
+    def to_dict(self) -> dict[str, dict[str, float]]:
+        """`{column: {row: value}}`, which `pandas.DataFrame` accepts."""
+        names = list(self)
+        return {column: dict(zip(names, x.tolist())) for column, x in self._columns.items()}
+
+    def to_string(self, max_rows: int | None = None) -> str:
+        """The table as text: all of it, or `max_rows` rows that include the worst."""
+        table, note = self._cells(max_rows)
+        widths = [max(map(_width, column)) for column in zip(*table)]
+        lines = []
+        for row in table:
+            name, *numbers = row
+            padded = name + " " * (widths[0] - _width(name))
+            lines.append("  ".join([padded, *map(str.rjust, numbers, widths[1:])]).rstrip())
+        return "\n".join([*lines, note]).rstrip()
+
+    def __repr__(self) -> str:
+        return self.to_string(MAX_ROWS)
+
+    def _repr_html_(self) -> str:
+        (header, *rows), note = self._cells(MAX_ROWS)
+        head = "".join(f"<th>{column}</th>" for column in header)
+        body = "".join(
+            f'<tr><th style="text-align: left">{html.escape(name)}</th>'
+            + "".join(f"<td>{number}</td>" for number in numbers)
+            + "</tr>"
+            for name, *numbers in rows
+        )
+        caption = f'<caption style="caption-side: bottom">{note}</caption>' if note else ""
+        # These classes stop Jupyter from typesetting the text between two dollar signs.
+        return (
+            '<table class="tex2jax_ignore mathjax_ignore" style="text-align: right">'
+            f"{caption}<thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>"
+        )
+
+    def _cells(self, max_rows: int | None) -> tuple[list[list[str]], str]:
+        """The header and the rows as text, and a note if any rows are left out."""
+        shown = self._rows_to_show(max_rows)
+        table = [["", *self._columns]]
+        for previous, row in zip([-1, *shown], [*shown, len(self)]):
+            if row > previous + 1:
+                table.append([GAP] + [""] * len(self._columns))
+            if row < len(self):
+                values = {column: float(x[row]) for column, x in self._columns.items()}
+                table.append([self._elements.name(row), *_format_row(values)])
+        if len(shown) == len(self):
+            return table, ""
+        worst = ", including the worst by R-hat and ESS" if "rhat" in self._columns else ""
+        return table, f"{len(shown)} of {len(self):,} rows{worst}; to_string() has them all."
+
+    def _rows_to_show(self, max_rows: int | None) -> list[int]:
+        if max_rows is None or len(self) <= max_rows:
+            return list(range(len(self)))
+        if max_rows < 1:
+            raise ValueError(f"max_rows must be at least 1 or None, not {max_rows}")
+        worst: list[int] = []
+        if "rhat" in self._columns:
+            scores = [-self._columns["rhat"], self._columns["ess_bulk"], self._columns["ess_tail"]]
+            nan_first = np.argsort(np.fmax(scores, -np.inf), kind="stable")
+            worst = nan_first[:, : max(1, max_rows // 10)].T.ravel().tolist()
+        # Then the first rows of every leaf, so that a large leaf cannot crowd out a small one.
+        leading = np.argsort(self._elements.offsets(), kind="stable")[:max_rows].tolist()
+        return sorted(list(dict.fromkeys(worst + leading))[:max_rows])
+
+
+def _format_row(row: dict[str, float]) -> list[str]:
+    # The central interval gives the digits when outliers inflate the sd.
+    spreads = [spread for spread in (row["sd"], row["95%"] - row["5%"]) if 0 < spread < math.inf]
+
+    def cell(column: str, value: float) -> str:
+        if column == "rhat":
+            return f"{value:.3f}" if value < 1000 else f"{value:.1e}"
+        if column.startswith("ess"):
+            return f"{value:.0f}"
+        if not (spreads and math.isfinite(value)):
+            return f"{value:.15g}"
+        if column == "mcse":
+            return _to_precision(value, (value or min(spreads)) / 10)
+        # Not a power of ten, or rows with an sd near 1 would differ in their digits.
+        return _to_precision(value, (row["sd"] if column == "sd" else min(spreads)) / 300)
+
+    return [cell(column, value) for column, value in row.items()]
+
+
+def _to_precision(value: float, resolution: float) -> str:
+    """`value`, down to the decimal place of the first digit of `resolution`."""
+    place = _exponent(resolution)
+    if -7 <= place <= 3 and abs(value) < 1e12:
+        return f"{value:z.{max(-place, 0)}f}"
+    shown = _exponent(value) - place
+    return f"{value:z.{min(max(shown, 0), 16)}e}"
+
+
+def _exponent(value: float) -> int:
+    return math.floor(math.log10(abs(value) or math.ulp(0)))
+
+
+def _width(text: str) -> int:
+    """Terminal columns: two for a wide character, none for a combining one."""
+    return sum(
+        2 if unicodedata.east_asian_width(character) in "WF" else 1
+        for character in unicodedata.normalize("NFC", text)
+        if unicodedata.category(character) not in ("Mn", "Me", "Cf")
+    )

@@ -1,0 +1,113 @@
+"""`kernel.bind`: one chain, one step at a time, for the user's own `scan` and `vmap`."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxmcmc.core.arrays import PyTree, is_traced, take, template_of
+from jaxmcmc.core.inputs import as_data, as_position
+from jaxmcmc.core.kernel import Info, Kernel
+from jaxmcmc.core.random import SAMPLING, WARMING, Seed, Stream, chain_seeds, seed_of
+from jaxmcmc.core.struct import is_valid
+from jaxmcmc.results.result import State
+from jaxmcmc.results.storage.trees import has_records
+from jaxmcmc.sampling.job import Job, make_job
+from jaxmcmc.sampling.phases import Schedule, make_schedule, warm_up
+from jaxmcmc.sampling.starts import Footing, begin, fit_tuning, require_footing
+from jaxmcmc.tracing.sharding import shardwise
+
+
+class Sampler:
+    """A kernel bound to a density. Every method is pure and follows the caller's JAX precision."""
+
+    def __init__(
+        self,
+        kernel: Kernel,
+        logdensity: Callable[..., Any] | None,
+        data: PyTree,
+        constraints: PyTree,
+    ) -> None:
+        self.kernel, self.logdensity = kernel, logdensity
+        self.data, self.constraints = as_data(data), constraints
+        self._jobs: dict[Any, Job] = {}
+
+    def init(self, key: jax.Array, position: PyTree) -> State:
+        """An untuned state at `position`."""
+        seed_of(key)
+        return self._locate(position, None)
+
+    def refresh(self, state: State) -> State:
+        """`state` with its cached values recomputed: after new data, an edit, or `mc.load`."""
+        return self._locate(_one_chain(state).position, state.tuning)
+
+    def warmup(self, key: jax.Array, state: State, steps: int | None = None) -> State:
+        """Tune on this one chain, for `steps` or the kernel's default number of steps."""
+        job = self._job(_one_chain(state).position)
+        return _warm_up(job, make_schedule(job, 1, 1, 1, steps, False), seed_of(key), state)
+
+    def step(self, key: jax.Array, state: State) -> tuple[State, Info]:
+        """One transition, with the tuning held fixed."""
+        return _step(self._job(_one_chain(state).position), seed_of(key), state)
+
+    def _locate(self, position: PyTree, tuning: PyTree) -> State:
+        position = as_position(position)
+        job = self._job(position)
+        position = job.conform(position)
+        if has_records(tuning):  # it was loaded from a file
+            tuning, _ = fit_tuning(job, tuning)
+        state, footing = _begin(job, position, tuning)
+        if not is_traced(footing):
+            require_footing(job, take(footing, None), take(position, None), self.data)
+        return state
+
+    def _job(self, position: PyTree) -> Job:
+        template = template_of(position)
+        signature = (jax.tree.structure(template), *jax.tree.leaves(template), jax.enable_x64.value)
+        if job := self._jobs.get(signature):
+            return job
+        job = make_job(self.logdensity, template, self.kernel, self.data, self.constraints)
+        if not is_traced(job):  # a tracer must not outlive its trace
+            self._jobs[signature] = job
+        return job
+
+
+def _one_chain(state: Any) -> State:
+    if not isinstance(state, State):
+        raise TypeError(
+            f"Expected the state from sampler.init; got {type(state).__name__}. Note that "
+            "sampler.step returns a pair, (state, info)."
+        )
+    if state.batch_shape:
+        raise ValueError("This state holds several chains. Map over them with jax.vmap.")
+    return state
+
+
+@jax.jit
+@shardwise
+def _begin(job: Job, position: PyTree, tuning: PyTree) -> tuple[State, Footing]:
+    point, footing = begin(job, position)
+    tuning = job.kernel.init(job.target) if tuning is None else tuning
+    return State(position, point, tuning, footing.sound & is_valid(job)), footing
+
+
+@functools.partial(jax.jit, static_argnums=1)
+@shardwise
+def _warm_up(job: Job, schedule: Schedule, seed: Seed, state: State) -> State:
+    seeds = chain_seeds(seed, WARMING, 1)
+    points, tuning = warm_up(job, schedule, seeds, take(state.point, None), state.tuning)
+    point = take(points, 0)
+    return state.replace(position=job.position(point.x), point=point, tuning=tuning)
+
+
+@jax.jit
+@shardwise
+def _step(job: Job, seed: Seed, state: State) -> tuple[State, Info]:
+    hashed = Stream(seed, SAMPLING, job.target.dtype).seed()  # users' keys may be alike
+    noise = job.kernel.noise(job.target, Stream(hashed, 0, job.target.dtype), state.tuning)
+    point, info = job.kernel.move(job.target, noise, state.point, state.tuning)
+    if info.accepted is None:
+        info = info.replace(accepted=jnp.asarray(True))
+    return state.replace(position=job.position(point.x), point=point), info

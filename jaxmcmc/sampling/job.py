@@ -1,0 +1,209 @@
+"""A kernel and a target, checked and fitted to each other."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxmcmc.constraints import Constraint, Integer, real
+from jaxmcmc.core.arrays import PyTree, default_float, default_int, is_float, is_traced, namespace
+from jaxmcmc.core.inputs import stage_density
+from jaxmcmc.core.kernel import Kernel, Tuner, require_kernel
+from jaxmcmc.core.names import named_leaves, path_name
+from jaxmcmc.core.struct import Struct
+from jaxmcmc.core.target import Leaf, Part, Target
+from jaxmcmc.gibbs.conditionals import Exact
+from jaxmcmc.gibbs.plan import make_plan
+from jaxmcmc.gibbs.sweep import Gibbs, innermost
+from jaxmcmc.hmc.auto import Auto
+from jaxmcmc.kernels.metropolis import MetropolisHastings
+from jaxmcmc.kernels.walk import RandomWalk
+from jaxmcmc.results.problems import BlockFacts
+from jaxmcmc.tracing.staging import Staged, stage, traces_in
+
+
+class Job(Struct):
+    """Everything that a compiled program reads. Its structure identifies that program."""
+
+    kernel: Kernel
+    target: Target
+    keep: Staged | None = None
+
+    @property
+    def tuner(self) -> Tuner | None:
+        return self.kernel.tuner(self.target)
+
+    @property
+    def kernels(self) -> list[Kernel]:
+        """The kernel itself, or each block of a sweep."""
+        return [kernel for kernel, _ in innermost(self.kernel, self.target)]
+
+    @property
+    def uses_density(self) -> bool:
+        return not all(isinstance(kernel, Exact) for kernel in self.kernels)
+
+    @property
+    def ragged(self) -> bool:
+        return any(kernel.ragged for kernel in self.kernels)
+
+    @property
+    def blocks(self) -> tuple[BlockFacts, ...]:
+        return tuple(_blocks(self.kernel, self.target, ""))
+
+    @property
+    def work(self) -> int:
+        """Roughly how many numbers one step computes."""
+        return self.target.size + sum(t.work for t in traces_in((self.kernel, self.target)))
+
+    @property
+    def evaluations(self) -> int:
+        """Of the density, in one step of the costliest kernel."""
+        return max(each.evaluations(block) for each, block in innermost(self.kernel, self.target))
+
+    @property
+    def kept_template(self) -> PyTree:
+        return self.target.template if self.keep is None else self.keep.output
+
+    def position(self, x: PyTree) -> PyTree:
+        return self.kernel.value(self.target, x)
+
+    def kept(self, x: PyTree) -> PyTree:
+        return self.position(x) if self.keep is None else self.keep(self.position(x))
+
+    def conform(self, positions: PyTree) -> PyTree:
+        """Positions, with any leading axes, in the dtypes that the job settled on."""
+
+        def convert(leaf: Leaf, x: Any) -> Any:
+            if not is_float(leaf.dtype) and not is_traced(x) and np.any(np.round(x) != x):
+                raise ValueError(
+                    f"{leaf.name!r} is an integer, so it must start at a whole number."
+                )
+            return namespace(x).asarray(x, leaf.dtype)
+
+        leaves, structure = jax.tree.flatten(positions)
+        return jax.tree.unflatten(structure, map(convert, self.target.leaves, leaves))
+
+
+def _blocks(kernel: Kernel, target: Target, name: str) -> Iterator[BlockFacts]:
+    if isinstance(kernel, Gibbs):
+        for label, (inner, block) in zip(kernel.labels, kernel.blocks(target)):
+            yield from _blocks(inner, block, f"{name}.{label}" if name else label)
+    else:
+        walks = isinstance(kernel, RandomWalk | MetropolisHastings)
+        yield BlockFacts(name, walks and kernel.tuner(target) is None)
+
+
+def make_job(
+    logdensity: Callable[..., Any] | None,
+    template: PyTree,
+    kernel: Kernel | None,
+    data: PyTree,
+    constraints: PyTree,
+    keep: Callable[[PyTree], PyTree] | None = None,
+    dtype: np.dtype | None = None,
+) -> Job:
+    """Trace the user's functions for positions like `template`, whose floats set the dtype."""
+    target = bare_target(template, constraints, dtype)
+    if kernel is None and _declared_integers(target):
+        target = as_declared(target, logdensity, data)
+        kernel = make_plan(target).prepare(target, data)
+    else:
+        kernel = Auto() if kernel is None else kernel
+        require_kernel(kernel, "kernel")
+        kernel, target = _settle_dtypes(kernel, target, data)
+        target = _with_density(target, logdensity, data)
+    kernel.check(target)
+    for name, setting in named_leaves(kernel):
+        if not isinstance(setting, int | float | np.generic | np.ndarray | jax.Array):
+            raise TypeError(f"The kernel's field {name!r} is not a number. Declare it mc.static().")
+    if keep is None:
+        return Job(kernel, target)
+    return Job(kernel, target, stage(keep, target.template, name="keep"))
+
+
+def bare_target(template: PyTree, constraints: PyTree, dtype: np.dtype | None) -> Target:
+    """With no density yet, and the dtypes of `template`."""
+    leaves = tuple(Leaf(name, x.shape, x.dtype) for name, x in named_leaves(template))
+    if dtype is None:
+        floats = [leaf.dtype for leaf in leaves if is_float(leaf.dtype)]
+        dtype = jnp.result_type(np.float32, *floats) if floats else default_float()
+    whole = Part(jax.tree.structure(template), tuple(range(len(leaves))))
+    target = Target(None, (real,) * len(leaves), None, leaves, whole, whole, dtype)
+    return target.replace(constraints=_match_constraints(constraints, target))
+
+
+def as_declared(target: Target, logdensity: Callable[..., Any] | None, data: PyTree) -> Target:
+    """The full target, in which only the leaves that are declared so are discrete."""
+    return _with_density(_retyped(target, _declared_integers(target)), logdensity, data)
+
+
+def _with_density(target: Target, logdensity: Callable[..., Any] | None, data: PyTree) -> Target:
+    if logdensity is None:
+        return target
+    return target.replace(density=stage_density(logdensity, target.template, data, target.dtype))
+
+
+def _declared_integers(target: Target) -> set[int]:
+    return {i for i, c in enumerate(target.constraints) if isinstance(c, Integer)}
+
+
+def _retyped(target: Target, discrete: set[int]) -> Target:
+    def typed(index: int, leaf: Leaf) -> Leaf:
+        whole = leaf.dtype if leaf.dtype == bool else default_int()
+        return leaf._replace(dtype=whole if index in discrete else target.dtype)
+
+    return target.replace(leaves=tuple(typed(*each) for each in enumerate(target.leaves)))
+
+
+def _match_constraints(constraints: PyTree, target: Target) -> tuple[Constraint, ...]:
+    matched, arrays = list(target.constraints), {leaf.name for leaf in target.leaves}
+    given = jax.tree.leaves_with_path(constraints, lambda node: isinstance(node, Constraint))
+    for path, constraint in given:
+        if not isinstance(constraint, Constraint):
+            raise TypeError(
+                "constraints must come from mc.constraints, such as mc.constraints.positive or "
+                f"mc.constraints.interval(0, 1); got {constraint!r}."
+            )
+        if path_name(path[:-1]) in arrays and path and hasattr(path[-1], "idx"):
+            raise ValueError(
+                f"A constraint covers the whole of the array {path_name(path[:-1])!r}. To "
+                "constrain some of its elements, make the position a dict with a key for them."
+            )
+        indices = target.find(path_name(path), "constraints") if path else target.whole.indices
+        for index in jax.tree.leaves(indices):
+            leaf, matched[index] = target.leaves[index], constraint
+            if not constraint.fits(leaf.shape):
+                raise ValueError(
+                    f"{leaf.name!r} has shape {leaf.shape}, which does not suit its "
+                    f"{type(constraint).__name__} constraint."
+                    + " Start a vector from an array, not a list."
+                    * leaf.name[-1:].isdigit()
+                )
+    return tuple(matched)
+
+
+def _settle_dtypes(kernel: Kernel, target: Target, data: PyTree) -> tuple[Kernel, Target]:
+    """A leaf is discrete if it is declared so, or if its block draws integers."""
+    declared = _declared_integers(target)
+    free = {i for i, c in enumerate(target.constraints) if type(c) is Constraint}
+
+    def prepare(discrete: set[int]) -> tuple[Kernel, Target]:
+        retyped = _retyped(target, discrete)
+        return kernel.prepare(retyped, data), retyped
+
+    # The user's functions may index with one whole-number start and do float arithmetic on another.
+    discrete = declared | {i for i in free if not is_float(target.leaves[i].dtype)}
+    try:
+        prepared, typed = prepare(discrete)
+    except TypeError, ValueError:
+        if discrete == declared:
+            raise
+        prepared, typed = prepare(discrete := declared)
+    for _ in target.leaves:
+        drawn = prepared.integers(typed)
+        if declared | drawn == discrete:
+            break
+        prepared, typed = prepare(discrete := declared | drawn)
+    return prepared, typed

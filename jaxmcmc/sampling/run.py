@@ -1,0 +1,100 @@
+"""`run`: a whole sampling job as one pure function."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxmcmc.core.arrays import PyTree, is_traced, take
+from jaxmcmc.core.errors import checked_call
+from jaxmcmc.core.inputs import as_data
+from jaxmcmc.core.kernel import Kernel
+from jaxmcmc.core.random import CHECKING, SAMPLING, WARMING, Seed, chain_seeds, seed_of
+from jaxmcmc.core.struct import is_valid
+from jaxmcmc.gibbs.audit import audit, has_conditionals
+from jaxmcmc.results.problems import Flags
+from jaxmcmc.results.result import Result, State
+from jaxmcmc.sampling.batching import over_chains
+from jaxmcmc.sampling.job import Job, make_job
+from jaxmcmc.sampling.loop import advance, block_length
+from jaxmcmc.sampling.phases import (
+    Schedule,
+    begin_chains,
+    make_schedule,
+    sampling,
+    warm_up,
+)
+from jaxmcmc.sampling.probes import probe
+from jaxmcmc.sampling.starts import Footing, read_init, require_footing
+from jaxmcmc.tracing.sharding import shardwise
+
+
+@checked_call
+def run(
+    key: jax.Array,
+    logdensity: Callable[..., Any] | None,
+    init: Any,
+    kernel: Kernel | None = None,
+    *,
+    data: PyTree = None,
+    constraints: PyTree = None,
+    chains: int | None = None,
+    draws: int = 1000,
+    warmup: int | None = None,
+    thin: int = 1,
+    keep: Callable[[PyTree], PyTree] | None = None,
+) -> Result:
+    """`sample` with no host effects, for use inside `jit`, `vmap`, `scan` and `shard_map`.
+
+    It follows the caller's JAX precision and returns a pytree of JAX arrays. It emits no warning,
+    and under a trace a bad value cannot raise, so read `result.problems` afterwards.
+    """
+    seed, data = seed_of(key), as_data(data)
+    starts = read_init(init, chains, seed)
+    job = make_job(logdensity, starts.template, kernel, data, constraints, keep)
+    starts = starts.fit(job)
+    schedule = make_schedule(job, starts.chains, draws, thin, warmup, starts.resumed)
+    points, footing = _begin(job, starts.positions)
+    if not is_traced(footing):
+        require_footing(job, footing, starts.positions, data)
+    return _run(job, schedule, seed, points, footing, starts.tuning)
+
+
+_begin = jax.jit(shardwise(begin_chains))
+
+
+@functools.partial(jax.jit, static_argnums=1)
+@shardwise
+def _run(
+    job: Job, schedule: Schedule, seed: Seed, points: PyTree, footing: Footing, tuning: PyTree
+) -> Result:
+    kernel, target, chains = job.kernel, job.target, schedule.chains
+    tuning = kernel.init_among(target, points) if tuning is None else tuning
+    points, tuning = warm_up(job, schedule, chain_seeds(seed, WARMING, chains), points, tuning)
+    routine = sampling(job, tuning)
+    points, tally, (draws, stats) = advance(
+        routine,
+        chain_seeds(seed, SAMPLING, chains),
+        points,
+        0,
+        schedule.steps,
+        block=block_length(routine, points, schedule.steps),
+        capacity=schedule.draws,
+        thin=schedule.thin,
+    )
+    positions = over_chains(job, job.position)(points.x)
+
+    def evaluate(probes: list[PyTree]) -> jax.Array:
+        joined = jax.tree.map(lambda *x: jnp.concatenate(x), *probes)
+        return over_chains(job, target.lp_inside)(joined).reshape(len(probes), chains)
+
+    rounding, improper = probe(positions, evaluate) if job.uses_density else (None, None)
+    errors = {}
+    if has_conditionals(kernel, target):
+        first = take((chain_seeds(seed, CHECKING, 1), positions), 0)
+        errors = audit(kernel, target, tuning, *first)
+    flags = Flags(tally, is_valid(job), rounding, improper, errors, schedule.steps, job.blocks)
+    state = State.of_chains(positions, points, tuning, footing.sound)
+    return Result(draws, stats, state, flags, derived=job.keep is not None)

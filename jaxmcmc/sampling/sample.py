@@ -1,0 +1,118 @@
+"""`sample`: the interface for scripts and notebooks."""
+
+import contextlib
+import math
+import numbers
+import os
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from jaxmcmc.core.arrays import PyTree, default_float, is_traced
+from jaxmcmc.core.errors import checked_call
+from jaxmcmc.core.inputs import as_data, count, precision, under_trace
+from jaxmcmc.core.kernel import Kernel
+from jaxmcmc.core.random import seed_of
+from jaxmcmc.results.problems import warn
+from jaxmcmc.results.result import Result
+from jaxmcmc.results.storage.identity import digests
+from jaxmcmc.sampling.devices import across_processes, require_agreement
+from jaxmcmc.sampling.job import make_job
+from jaxmcmc.sampling.phases import make_schedule
+from jaxmcmc.sampling.resume import identify
+from jaxmcmc.sampling.runner import Runner
+from jaxmcmc.sampling.starts import read_init
+from jaxmcmc.sampling.stepper import Stepper
+from jaxmcmc.sampling.stores import InMemory, OnDisk
+
+_TRACED = (
+    "mc.sample runs on the host, so it cannot be traced. Inside jit, vmap or scan, use mc.run."
+)
+
+
+@checked_call
+def sample(
+    key: jax.Array,
+    logdensity: Callable[..., Any] | None,
+    init: Any,
+    kernel: Kernel | None = None,
+    *,
+    data: PyTree = None,
+    constraints: PyTree = None,
+    chains: int | None = None,
+    draws: int = 1000,
+    warmup: int | None = None,
+    thin: int = 1,
+    keep: Callable[[PyTree], PyTree] | None = None,
+    keep_warmup: bool = False,
+    dtype: Any = None,
+    progress: bool | None = None,
+    diagnose: bool = True,
+    until_ess: float | None = None,
+    checkpoint: str | os.PathLike[str] | None = None,
+) -> Result:
+    """Draw from a density, on every core or device, and warn if the draws cannot be trusted.
+
+    Args:
+        key: A JAX random key. The same key and arguments give the same bits.
+        logdensity: `logdensity(position)`, or `logdensity(position, data)` if `data` is given.
+            Unnormalised, on the natural scale, with no Jacobian terms.
+        init: A position (any pytree), a function from a key to one, `per_chain(stacked)`, or an
+            earlier `result.state`, which keeps its tuning.
+        kernel: How to move. The default tunes itself.
+        data: A pytree for the user's functions. New values do not compile again.
+        constraints: Leaves from `mc.constraints`, arranged like the position; the rest are real.
+        chains: 4 by default, or as many as `init` holds.
+        draws: Kept draws for each chain.
+        warmup: Steps that tune and are discarded. By default the kernel chooses.
+        thin: Steps for each kept draw.
+        keep: `keep(position)` is stored in place of the position.
+        keep_warmup: Also store the warm-up, in `result.warmup_draws`.
+        dtype: float64 by default, whatever JAX's own setting; float32 is faster.
+        progress: Show a bar. By default, only in a terminal or notebook, once a run takes a while.
+        diagnose: False leaves R-hat and ESS out of `result.problems`.
+        until_ess: Go on past `draws` until every bulk and tail ESS reaches this and R-hat passes,
+            for at most a million draws in each chain.
+        checkpoint: A file to save to as the run goes. The same call continues from it, and with
+            a larger `draws` extends it.
+
+    Ctrl-C returns the draws so far, with `result.interrupted` set.
+    """
+    if until_ess is not None:
+        if isinstance(until_ess, bool) or not isinstance(until_ess, numbers.Real):
+            raise TypeError(f"until_ess must be a number, such as 1000; got {until_ess!r}.")
+        if not 0 < until_ess < math.inf:
+            raise ValueError(f"until_ess must be positive and finite; got {until_ess}.")
+        diagnose = True
+    if is_traced((key, init, kernel, data, constraints)) or under_trace():
+        raise TypeError(_TRACED)
+    if checkpoint is not None and across_processes():
+        raise ValueError(
+            "A checkpoint cannot be shared by several processes. Sample in stages instead: save "
+            "each result from process 0, and pass its state as the next init."
+        )
+    # The chains get a mesh of their own. Clearing one fails under vmap, which has its own error.
+    no_mesh = (
+        contextlib.nullcontext() if jax.sharding.get_abstract_mesh().empty else jax.set_mesh(None)
+    )
+    with precision(dtype), no_mesh:
+        seed, data = seed_of(key), as_data(data, default_float())
+        starts = read_init(init, chains, seed)
+        job = make_job(
+            logdensity, starts.template, kernel, data, constraints, keep, default_float()
+        )
+        if is_traced(job):
+            raise TypeError(_TRACED)
+        store = InMemory(starts.chains) if checkpoint is None else OnDisk(starts.chains, checkpoint)
+        # Before any array with a chain axis is made: there may be absurdly many chains.
+        store.require_room(job.kept_template, count(draws, "draws"))
+        starts = starts.fit(job)
+        schedule = make_schedule(job, starts.chains, draws, thin, warmup, starts.resumed)
+        stepper = Stepper(job, schedule, seed, keep_warmup, store)
+        if across_processes():
+            goal = digests({"draws": schedule.draws, "until_ess": until_ess})
+            require_agreement(identify(stepper, starts, data) | goal)
+        result = Runner(stepper, until_ess, diagnose).run(starts, data, progress)
+    warn(result.problems)
+    return result

@@ -1,0 +1,1 @@
+"""Users' functions as values: staging, batching and checking their traces."""
