@@ -1,10 +1,12 @@
 """Fast, reproducible Markov chain Monte Carlo on JAX."""
 
 from jaxmcmc import constraints, diagnostics, dist, plots, targets, testing
-from jaxmcmc.core.kernel import Info, Kernel, accept
+from jaxmcmc.core.state import State
 from jaxmcmc.core.struct import static
+from jaxmcmc.core.transition import Info, accept
 from jaxmcmc.ecosystem.blackjax import BlackJAX
 from jaxmcmc.ecosystem.numpyro import from_numpyro
+from jaxmcmc.engine.starts import per_chain
 from jaxmcmc.gibbs.conditionals import Conditional, Draw
 from jaxmcmc.gibbs.conjugate import Conjugate
 from jaxmcmc.gibbs.discrete import Enumerate, IntegerWalk
@@ -14,17 +16,17 @@ from jaxmcmc.hmc.hmc import HMC, MALA
 from jaxmcmc.hmc.nuts import NUTS
 from jaxmcmc.importance.rejection import rejection
 from jaxmcmc.importance.sir import sir
+from jaxmcmc.kernels.base import Kernel
 from jaxmcmc.kernels.ensemble import Ensemble
 from jaxmcmc.kernels.metropolis import Independence, MetropolisHastings
 from jaxmcmc.kernels.slice import EllipticalSlice, Slice
 from jaxmcmc.kernels.walk import RandomWalk
 from jaxmcmc.results.problems import SamplingWarning
-from jaxmcmc.results.result import Result, State
+from jaxmcmc.results.result import Result
 from jaxmcmc.results.storage.results import load
 from jaxmcmc.sampling.planner import plan
 from jaxmcmc.sampling.run import run
 from jaxmcmc.sampling.sample import sample
-from jaxmcmc.sampling.starts import per_chain
 from jaxmcmc.tempering.kernel import Tempering
 from jaxmcmc.tempering.smc import smc
 

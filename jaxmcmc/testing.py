@@ -14,10 +14,10 @@ from scipy.special import ndtri
 
 from jaxmcmc.core.arrays import PyTree, default_float, take
 from jaxmcmc.core.inputs import as_data, count, precision
-from jaxmcmc.core.kernel import Kernel
 from jaxmcmc.core.names import element_name, named_leaves
-from jaxmcmc.results.result import State
-from jaxmcmc.sampling.bind import Sampler
+from jaxmcmc.core.state import State
+from jaxmcmc.engine.bind import Sampler
+from jaxmcmc.kernels.base import Kernel
 from jaxmcmc.sampling.run import run
 
 __all__ = ["Report", "calibration", "geweke", "invariance"]

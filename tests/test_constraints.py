@@ -5,7 +5,7 @@ import pytest
 
 import jaxmcmc as mc
 from jaxmcmc import constraints as c
-from jaxmcmc.sampling.job import bare_target
+from jaxmcmc.engine.job import bare_target
 
 KEY = jax.random.key(0)
 

@@ -52,8 +52,8 @@ def test_names_survive_arviz_and_netcdf(result, tmp_path):
     draws = {name: result.draws["mu"] + i for i, name in enumerate(names)}
     draws |= {"a": {"b": -result.draws["mu"]}, "w": result.draws["w"] > 0}
     result.replace(draws=draws, warmup_draws=None).save(tmp_path / "fit.mcmc")
-    mc.load(tmp_path / "fit.mcmc").to_arviz().to_netcdf(str(tmp_path / "fit.nc"), engine="h5netcdf")
-    back = az.from_netcdf(str(tmp_path / "fit.nc"), engine="h5netcdf")
+    mc.load(tmp_path / "fit.mcmc").to_arviz().to_zarr(tmp_path / "fit.zarr", consolidated=False)
+    back = az.from_zarr(tmp_path / "fit.zarr", consolidated=False)
     renamed = {"m/s": "m∕s", "chain": "chain_", "w_dim_0": "w_dim_0_", "a.b": "a.b_"}
     for name in names:
         variable = back.posterior[renamed.get(name, name)]

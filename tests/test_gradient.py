@@ -177,8 +177,8 @@ def test_a_metrics_maps_agree_with_one_matrix(size, x64):
     @jax.jit
     def maps(z, *parts):
         metric = Metric.of(*parts)
-        x = metric.colour(z)
-        return x, metric.pull(z), metric.whitened_square(x), metric.variances
+        x = metric.unwhiten(z)
+        return x, metric.whiten_gradient(z), metric.whitened_square(x), metric.variances
 
     expected = root @ z, z @ root, z @ z, np.sum(root**2, axis=1)
     jax.tree.map(np.testing.assert_allclose, maps(z, scale, basis, stretch), expected)

@@ -12,7 +12,7 @@ from scipy import stats
 import jaxmcmc as mc
 from jaxmcmc import constraints, dist
 from jaxmcmc.core.arrays import template_of
-from jaxmcmc.sampling.job import make_job
+from jaxmcmc.engine.job import make_job
 from jaxmcmc.tracing.indexing import require_indices_in_range
 
 KEY = jax.random.key(0)

@@ -10,10 +10,10 @@ from jax.scipy import stats
 import jaxmcmc as mc
 from jaxmcmc import constraints as c
 from jaxmcmc import dist
+from jaxmcmc.engine.job import as_declared, bare_target
 from jaxmcmc.gibbs.conjugate import declared_support, proved_family
 from jaxmcmc.gibbs.proofs.forms import CROSS, LOG, LOG_COMPLEMENT
 from jaxmcmc.gibbs.proofs.proof import prove
-from jaxmcmc.sampling.job import as_declared, bare_target
 
 pytestmark = pytest.mark.usefixtures("x64")
 

@@ -153,7 +153,9 @@ def test_bad_densities_are_refused_counted_and_reported(value, kind):
         result = mc.rejection(KEY, flat_with_band, UNIT, draws=5000, data=value)
     assert len(caught) == 1 and caught[0].filename == __file__
     assert [problem.kind for problem in result.problems] == [kind]
-    assert getattr(result.totals, kind) / result.totals.proposed == pytest.approx(0.25, abs=0.01)
+    assert getattr(result.findings.totals, kind) / result.findings.totals.proposed == pytest.approx(
+        0.25, abs=0.01
+    )
     assert result.draws.min() >= 0.25
 
 

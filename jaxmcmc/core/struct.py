@@ -24,7 +24,9 @@ class Struct:
     """Subclasses become frozen dataclass pytrees. Fields are children unless marked `static()`."""
 
     def __init_subclass__(cls) -> None:
+        inherited = cls.__replace__  # `dataclass` adds one that fails with a written __init__
         dataclasses.dataclass(cls, frozen=True, eq=False, init="__init__" not in vars(cls))
+        cls.__replace__ = inherited  # type: ignore[method-assign]
         fields = dataclasses.fields(cls)  # type: ignore[arg-type]
         fixed = [field.name for field in fields if field.metadata.get("static")]
         moving = [field.name for field in fields if field.name not in fixed]
@@ -60,6 +62,12 @@ class Struct:
             raise TypeError(f"{type(self).__name__} has no field {min(unknown)!r}")
         changed = copy.copy(self)
         vars(changed).update(changes)
+        return changed
+
+    def __replace__(self, /, **changes: Any) -> Self:
+        """For `copy.replace`, which checks the new values as the constructor does."""
+        changed = self.replace(**changes)
+        changed.__post_init__()
         return changed
 
 

@@ -9,10 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmcmc.core.arrays import PyTree, is_float, select
-from jaxmcmc.core.kernel import Info, Kernel
 from jaxmcmc.core.struct import static
 from jaxmcmc.core.target import Point, Target, join_leaves, split_leaves
+from jaxmcmc.core.transition import Info
 from jaxmcmc.dist.law import key_template
+from jaxmcmc.kernels.base import Kernel
 from jaxmcmc.tracing.staging import stage
 
 _STATS = {

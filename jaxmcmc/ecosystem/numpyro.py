@@ -12,7 +12,7 @@ from jaxmcmc import constraints
 from jaxmcmc.constraints import Constraint
 from jaxmcmc.core.arrays import PyTree, default_float, default_int, is_float, is_traced
 from jaxmcmc.core.inputs import precision
-from jaxmcmc.core.kernel import Kernel
+from jaxmcmc.kernels.base import Kernel
 from jaxmcmc.results.result import Result
 from jaxmcmc.sampling.sample import sample
 

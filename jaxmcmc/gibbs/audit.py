@@ -7,11 +7,10 @@ import jax
 import jax.numpy as jnp
 
 from jaxmcmc.core.arrays import PyTree, is_float, select, take
-from jaxmcmc.core.kernel import Kernel, cast
 from jaxmcmc.core.random import Seed, Stream
 from jaxmcmc.core.target import Target, nudged
+from jaxmcmc.core.transition import Transition, cast
 from jaxmcmc.gibbs.conditionals import Conditional
-from jaxmcmc.gibbs.sweep import innermost
 
 _SWEEPS = 24
 _NUDGES = (0, 1, 2, 3, 7, 19, 53, 151)
@@ -19,20 +18,20 @@ _NUDGES = (0, 1, 2, 3, 7, 19, 53, 151)
 _HARMLESS = 1e-3
 
 
-def has_conditionals(kernel: Kernel, target: Target) -> bool:
-    kernels = (inner for inner, _ in innermost(kernel, target))
+def has_conditionals(kernel: Transition, target: Target) -> bool:
+    kernels = (inner for inner, _ in kernel.innermost(target))
     return target.density is not None and any(isinstance(k, Conditional) for k in kernels)
 
 
 def audit(
-    kernel: Kernel, target: Target, tuning: PyTree, seed: Seed, position: PyTree
+    kernel: Transition, target: Target, tuning: PyTree, seed: Seed, position: PyTree
 ) -> dict[str, jax.Array]:
     """Each conditional's worst error over a few sweeps from `position`; zero if within rounding."""
 
     def sweep(position: PyTree, step: jax.Array) -> tuple[PyTree, dict[str, jax.Array]]:
         stream = Stream(seed, step, target.dtype)
         errors: dict[str, jax.Array] = {}
-        for inner, block in innermost(kernel, target):
+        for inner, block in kernel.innermost(target):
             if isinstance(inner, Conditional):
                 error = _error(inner, block.replace(context=target.spread(position)), stream, step)
                 errors[block.label] = jnp.maximum(error, errors.get(block.label, 0))

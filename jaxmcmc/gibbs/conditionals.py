@@ -5,11 +5,12 @@ from typing import Any
 import jax
 
 from jaxmcmc.core.arrays import PyTree, select
-from jaxmcmc.core.kernel import Info, Kernel, NaturalKernel, cast, integer_leaves
 from jaxmcmc.core.random import Stream
 from jaxmcmc.core.struct import is_valid
 from jaxmcmc.core.target import Point, Target, conform, is_whole
+from jaxmcmc.core.transition import Info, cast, integer_leaves
 from jaxmcmc.dist.law import Law, as_law, key_template
+from jaxmcmc.kernels.base import Kernel, NaturalKernel
 from jaxmcmc.tracing.staging import stage
 
 
@@ -32,6 +33,8 @@ class Exact(Direct):
     """A draw that needs no density and is always accepted."""
 
     fn: Any
+
+    uses_density = False
 
     def check(self, target: Target) -> None:
         pass

@@ -10,18 +10,19 @@ import numpy as np
 from jaxmcmc import dist
 from jaxmcmc.constraints import Simplex
 from jaxmcmc.core.arrays import PyTree, select
-from jaxmcmc.core.kernel import Info, Kernel, Tuner, Window
 from jaxmcmc.core.random import Seed, Shape, Stream
 from jaxmcmc.core.struct import is_valid, static
 from jaxmcmc.core.target import Point, Target, join_leaves, split_leaves
+from jaxmcmc.core.transition import Info, Tuner, Window
 from jaxmcmc.dist.variates import gamma_noise
 from jaxmcmc.gibbs.conditionals import Direct
 from jaxmcmc.gibbs.discrete import accept_each
 from jaxmcmc.gibbs.families import FAMILIES, Family, far_points, support_of
 from jaxmcmc.gibbs.proofs.proof import Proof, prove
-from jaxmcmc.hmc.integrator import why_no_gradient
+from jaxmcmc.kernels.base import Kernel
 from jaxmcmc.kernels.slice import slice_line
 from jaxmcmc.kernels.slice_adaptation import Bracket
+from jaxmcmc.tracing.gradient import why_no_gradient
 from jaxmcmc.tracing.staging import Staged
 
 MOST_CORRELATED = 4096

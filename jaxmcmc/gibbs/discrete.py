@@ -16,13 +16,14 @@ from jax import lax
 
 from jaxmcmc.constraints import Constraint, Integer
 from jaxmcmc.core.arrays import PyTree, default_int, is_float, is_traced, select
-from jaxmcmc.core.kernel import Info, Kernel, Tuner, Window, accept
 from jaxmcmc.core.random import Shape, Stream
 from jaxmcmc.core.struct import static
 from jaxmcmc.core.target import Leaf, Part, Point, Target
+from jaxmcmc.core.transition import Info, Tuner, Window, accept
 from jaxmcmc.dist.variates import FEW_CATEGORIES, choose
 from jaxmcmc.gibbs.conditionals import Direct
 from jaxmcmc.gibbs.proofs.proof import prove
+from jaxmcmc.kernels.base import Kernel
 from jaxmcmc.tracing.staging import traces_in
 
 MOST_VALUES = 2**20

@@ -9,7 +9,6 @@ import numpy as np
 
 from jaxmcmc import dist
 from jaxmcmc.core.arrays import is_float
-from jaxmcmc.core.kernel import Kernel
 from jaxmcmc.core.struct import static
 from jaxmcmc.core.target import Part, Target
 from jaxmcmc.gibbs.conditionals import Draw
@@ -18,6 +17,7 @@ from jaxmcmc.gibbs.discrete import MOST_VALUES, Enumerate, IntegerWalk, count_va
 from jaxmcmc.gibbs.proofs.proof import meetings, prove
 from jaxmcmc.gibbs.sweep import Gibbs
 from jaxmcmc.hmc.auto import Auto
+from jaxmcmc.kernels.base import Kernel
 from jaxmcmc.tracing.staging import traces_in
 
 _FEW_VALUES = 32

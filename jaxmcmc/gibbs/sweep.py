@@ -6,11 +6,13 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from jaxmcmc.core.arrays import PyTree
-from jaxmcmc.core.kernel import Agenda, Info, Kernel, NaturalKernel, Tuner, Window, require_kernel
 from jaxmcmc.core.random import Stream
+from jaxmcmc.core.report import Reporter
 from jaxmcmc.core.struct import static
 from jaxmcmc.core.target import Part, Point, Target
+from jaxmcmc.core.transition import Info, Transition, Tuner, WarmupSchedule, Window, require_kernel
 from jaxmcmc.gibbs.conditionals import Direct
+from jaxmcmc.kernels.base import Kernel, NaturalKernel
 
 Name = str | tuple[str, ...]
 
@@ -33,6 +35,9 @@ class Gibbs(NaturalKernel):
             require_kernel(kernel, f"The Gibbs block {name!r}")
         vars(self).update(kernels=tuple(blocks.values()), names=tuple(blocks), parts=())
 
+    def __replace__(self, /, blocks: Mapping[Name, Kernel] | None = None) -> Gibbs:
+        return self.replace() if blocks is None else Gibbs(blocks)
+
     def __repr__(self) -> str:
         return f"Gibbs({dict(zip(self.names, self.kernels))})"
 
@@ -44,6 +49,14 @@ class Gibbs(NaturalKernel):
         """Each block's kernel and target. The other leaves' values are known only in a sweep."""
         for kernel, part in zip(self.kernels, self.parts):
             yield kernel, target.replace(moving=part, context=(None,) * len(target.leaves))
+
+    def innermost(self, target: Target) -> Iterator[tuple[Transition, Target]]:
+        for kernel, block in self.blocks(target):
+            yield from kernel.innermost(block)
+
+    def reporter(self, target: Target) -> Reporter:
+        reporters = tuple(kernel.reporter(block) for kernel, block in self.blocks(target))
+        return SweepReporter(reporters, tuple(self.labels))
 
     def prepare(self, target: Target, data: PyTree) -> Kernel:
         def find(name: Name) -> PyTree:
@@ -126,6 +139,23 @@ class Gibbs(NaturalKernel):
         return Info(accepted, faults, stats, blocks)
 
 
+class SweepReporter(Reporter):
+    reporters: tuple[Reporter, ...]
+    labels: tuple[str, ...] = static()
+
+    def describe(self, tuning: PyTree) -> str:
+        lines = (reporter.describe(own) for reporter, own in zip(self.reporters, tuning))
+        return "\n".join(filter(None, lines))
+
+    @property
+    def blocks(self) -> dict[str, Reporter]:
+        return {
+            f"{label}.{name}" if name else label: inner
+            for label, reporter in zip(self.labels, self.reporters)
+            for name, inner in reporter.blocks.items()
+        }
+
+
 class GibbsTuner(Tuner):
     """Each block is tuned on its own."""
 
@@ -140,8 +170,8 @@ class GibbsTuner(Tuner):
     def round_length(self, target: Target) -> int:
         return min(tuner.round_length(block) for tuner, block in self._tuners(target))
 
-    def start(self, target: Target, tuning: PyTree, agenda: Agenda) -> PyTree:
-        return [t.start(b, own, agenda) for (t, b), own in zip(self._tuners(target), tuning)]
+    def start(self, target: Target, tuning: PyTree, schedule: WarmupSchedule) -> PyTree:
+        return [t.start(b, own, schedule) for (t, b), own in zip(self._tuners(target), tuning)]
 
     def scratch(self, target: Target, shared: PyTree) -> PyTree:
         return [t.scratch(b, own) for (t, b), own in zip(self._tuners(target), shared)]
@@ -177,12 +207,3 @@ class GibbsTuner(Tuner):
 
     def finish(self, target: Target, shared: PyTree) -> PyTree:
         return tuple(t.finish(b, own) for (t, b), own in zip(self._tuners(target), shared))
-
-
-def innermost(kernel: Kernel, target: Target) -> Iterator[tuple[Kernel, Target]]:
-    """The kernels that do the moving, with their targets, through any nesting of Gibbs sweeps."""
-    if isinstance(kernel, Gibbs):
-        for inner, block in kernel.blocks(target):
-            yield from innermost(inner, block)
-    else:
-        yield kernel, target

@@ -3,8 +3,8 @@
 from jaxmcmc.core.arrays import PyTree
 from jaxmcmc.core.target import Point, Target
 from jaxmcmc.hmc.hmc import GradientKernel
-from jaxmcmc.hmc.integrator import why_no_gradient
 from jaxmcmc.hmc.moves import Style
+from jaxmcmc.tracing.gradient import why_no_gradient
 
 
 class Auto(GradientKernel):

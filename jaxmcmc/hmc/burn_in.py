@@ -13,8 +13,8 @@ from jaxmcmc.core.random import Seed, Stream
 from jaxmcmc.core.struct import Struct
 from jaxmcmc.core.target import Point, Target
 from jaxmcmc.hmc.fisher import fisher_scales
-from jaxmcmc.hmc.integrator import Dynamics, Stride, slope
-from jaxmcmc.hmc.metric import Scales
+from jaxmcmc.hmc.integrator import Coefficients, Leapfrog, finite_gradient
+from jaxmcmc.hmc.metric import DiagonalMetric
 
 _EVALUATIONS = 6
 _SCATTER_RADII = (1.0, 0.3, 0.05, 3e-3, 1e-4, 1e-6)
@@ -42,15 +42,15 @@ def approach(
 ) -> tuple[Point, Descent]:
     """A few steps, if `active`. The first call only steps off a shared start (`scatter`)."""
     size, dtype = target.size, target.dtype
-    dynamics = Dynamics(target, Scales(descent.scale))
+    dynamics = Leapfrog(target, DiagonalMetric(descent.scale))
     hot = 2 * size + 10  # more kinetic energy than a chain ever has at equilibrium
 
     def step(index: jax.Array, state: PyTree) -> PyTree:
         here, momentum, step_size, refresh, moves, shifts, turns = state
         normal = Stream(seed, index, dtype).normal((size,))
-        phase = dynamics.launch(here, jnp.where(refresh, normal, momentum))
+        phase = dynamics.start(here, jnp.where(refresh, normal, momentum))
         radius = jnp.asarray(_SCATTER_RADII, dtype)[index]
-        stride = Stride(
+        stride = Coefficients(
             jnp.where(descent.started, step_size, radius),
             jnp.where(descent.started, step_size / 2, 0),
         )
@@ -89,6 +89,6 @@ def approach(
     )
     # Under this scale the first step moves each coordinate by about 1, however steep the density.
     begun = descent.replace(
-        scale=lax.rsqrt(jnp.maximum(jnp.abs(slope(point)), 1)), started=jnp.asarray(True)
+        scale=lax.rsqrt(jnp.maximum(jnp.abs(finite_gradient(point)), 1)), started=jnp.asarray(True)
     )
     return point, branch(active, branch(descent.started, refitted, begun), descent)

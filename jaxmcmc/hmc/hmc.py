@@ -7,17 +7,19 @@ import jax.numpy as jnp
 
 from jaxmcmc.core.arrays import PyTree, as_array
 from jaxmcmc.core.inputs import count
-from jaxmcmc.core.kernel import Info, Kernel, Tuner
 from jaxmcmc.core.random import Stream
+from jaxmcmc.core.report import Reporter
 from jaxmcmc.core.struct import Requirements, static
 from jaxmcmc.core.target import Point, Target
+from jaxmcmc.core.transition import Info, Tuner
 from jaxmcmc.dist.base import is_positive
 from jaxmcmc.hmc import moves
-from jaxmcmc.hmc.integrator import why_no_gradient
-from jaxmcmc.hmc.metric import Scales
+from jaxmcmc.hmc.metric import DiagonalMetric
 from jaxmcmc.hmc.moves import Style, transition
-from jaxmcmc.hmc.tuning import Tuning
+from jaxmcmc.hmc.tuning import GradientReporter, Tuning
 from jaxmcmc.hmc.warmup import GradientTuner
+from jaxmcmc.kernels.base import Kernel
+from jaxmcmc.tracing.gradient import why_no_gradient
 
 
 class GradientKernel(Kernel):
@@ -61,12 +63,15 @@ class GradientKernel(Kernel):
             else None
         )
 
+    def reporter(self, target: Target) -> Reporter:
+        return GradientReporter() if self.step_size is None else Reporter()
+
     def resolve(self, target: Target, tuning: Tuning | None) -> Tuning:
         if tuning is not None:
             return tuning
         size, ones = jnp.asarray(self.step_size, target.dtype), jnp.ones(target.size, target.dtype)
         return Tuning.initial(target, type(self).__name__).replace(
-            step_size=size, metric=Scales(ones)
+            step_size=size, metric=DiagonalMetric(ones)
         )
 
     def noise(self, target: Target, stream: Stream, tuning: PyTree) -> PyTree:

@@ -31,4 +31,4 @@ def propose_leap(
 
     log_odds = math.log(_CAUCHY_SHARE / (1 - _CAUCHY_SHARE))
     back, forth = jnp.logaddexp(log_student(1) + log_odds, log_student(4))
-    return tuning.centre + tuning.spread * tuning.metric.colour(there), back - forth
+    return tuning.centre + tuning.spread * tuning.metric.unwhiten(there), back - forth

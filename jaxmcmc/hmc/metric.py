@@ -41,16 +41,16 @@ class Metric(Struct):
         matrix = basis if size <= DENSE_LIMIT else None
         return cls(jnp.ones(size, dtype), basis, jnp.ones(len(basis), dtype), matrix, jnp.int32(0))
 
-    def colour(self, z: jax.Array) -> jax.Array:
+    def unwhiten(self, z: jax.Array) -> jax.Array:
         """From a whitened displacement to one in x."""
         return self.scale * self._mix(z)
 
-    def pull(self, gradient: jax.Array) -> jax.Array:
+    def whiten_gradient(self, gradient: jax.Array) -> jax.Array:
         """From a gradient in x to one in z."""
         return self._mix(self.scale * gradient)
 
     def whitened_square(self, x: jax.Array) -> jax.Array:
-        """The squared length of the z that `colour` takes to x."""
+        """The squared length of the z that `unwhiten` takes to x."""
         scaled = x / self.scale
         along = matmul(self.basis, scaled) ** 2
         across = matmul(scaled, scaled) - jnp.sum(along) if self.matrix is None else 0
@@ -76,12 +76,12 @@ class Metric(Struct):
         return jax.lax.fori_loop(0, self.rank, add, z)
 
 
-class Scales(Struct):
+class DiagonalMetric(Struct):
     """A metric that is only ever diagonal."""
 
     scale: jax.Array
 
-    def colour(self, z: jax.Array) -> jax.Array:
+    def unwhiten(self, z: jax.Array) -> jax.Array:
         return self.scale * z
 
-    pull = colour
+    whiten_gradient = unwhiten

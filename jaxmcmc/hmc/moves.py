@@ -7,11 +7,11 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxmcmc.core.arrays import PyTree
-from jaxmcmc.core.kernel import Info, accept
 from jaxmcmc.core.random import Seed, Stream
 from jaxmcmc.core.target import Point, Target
+from jaxmcmc.core.transition import Info, accept
 from jaxmcmc.hmc.independence import propose_leap
-from jaxmcmc.hmc.integrator import Dynamics, Phase, Stride
+from jaxmcmc.hmc.integrator import Coefficients, IntegratorState, Leapfrog
 from jaxmcmc.hmc.trajectory import travel
 from jaxmcmc.hmc.tuning import MAX_STEPS, Tuning
 
@@ -113,18 +113,20 @@ def _move(
     leaping: jax.Array,
     idle: jax.Array | None,
 ) -> tuple[Point, jax.Array, jax.Array]:
-    dynamics, log_uniform = Dynamics(target, tuning.metric), jnp.log(uniforms[0])
+    dynamics, log_uniform = Leapfrog(target, tuning.metric), jnp.log(uniforms[0])
     zero = jnp.zeros((), target.dtype)
 
-    def push() -> tuple[Phase, jax.Array]:
-        return dynamics.launch(point, normals[:-1]), zero
+    def push() -> tuple[IntegratorState, jax.Array]:
+        return dynamics.start(point, normals[:-1]), zero
 
-    def leap() -> tuple[Phase, jax.Array]:
+    def leap() -> tuple[IntegratorState, jax.Array]:
         # One step from rest, under no force, evaluates the density just where it starts.
         x, log_correction = propose_leap(tuning, point.x, normals, uniforms[1:])
-        return Phase(point.replace(x=x), jnp.zeros_like(x), jnp.zeros_like(x), zero), log_correction
+        return IntegratorState(
+            point.replace(x=x), jnp.zeros_like(x), jnp.zeros_like(x), zero
+        ), log_correction
 
-    def forgive(end: Phase) -> Any:
+    def forgive(end: IntegratorState) -> Any:
         excess = end.point.logdensity - point.logdensity - 2 * target.size - 10
         return jnp.where((excess > 0) & (excess < jnp.inf), excess, 0) if style.warming else 0
 
@@ -134,7 +136,7 @@ def _move(
     steps, retries = jnp.where(leaping, 1, steps), jnp.where(leaping, 0, retries)
     if idle is not None:
         steps, log_uniform = jnp.where(idle, 0, steps), jnp.where(idle, jnp.inf, log_uniform)
-    stride_of = Stride.rotation if style.mixed else Stride.leapfrog
+    stride_of = Coefficients.rotation if style.mixed else Coefficients.leapfrog
     outcome = travel(dynamics, start, stride_of, size, steps, retries, log_uniform, forgive)
     end, unstable = outcome.path.end, outcome.path.unstable
     correction = start.kinetic - end.kinetic + forgive(end)

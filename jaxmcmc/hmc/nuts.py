@@ -10,12 +10,12 @@ from jax import lax
 
 from jaxmcmc.core.arrays import PyTree, matmul, select
 from jaxmcmc.core.inputs import count
-from jaxmcmc.core.kernel import Info
 from jaxmcmc.core.random import Seed, Stream
 from jaxmcmc.core.struct import Struct, static
 from jaxmcmc.core.target import Point, Target
+from jaxmcmc.core.transition import Info
 from jaxmcmc.hmc.hmc import GradientKernel
-from jaxmcmc.hmc.integrator import DIVERGENCE, Dynamics, Phase, Stride
+from jaxmcmc.hmc.integrator import DIVERGENCE, Coefficients, IntegratorState, Leapfrog
 
 
 class NUTS(GradientKernel):
@@ -34,8 +34,8 @@ class NUTS(GradientKernel):
 
     def move(self, target: Target, noise: Seed, point: Point, tuning: PyTree) -> tuple[Point, Info]:
         tuning = self.resolve(target, tuning)
-        dynamics = Dynamics(target, tuning.metric)
-        start = dynamics.launch(point, Stream(noise, 0, target.dtype).normal((target.size,)))
+        dynamics = Leapfrog(target, tuning.metric)
+        start = dynamics.start(point, Stream(noise, 0, target.dtype).normal((target.size,)))
         tree = _grow(dynamics, noise, start, tuning.step_size, int(self.max_depth))
         accepted = tree.acceptance / tree.steps.astype(target.dtype)
         faults = {
@@ -63,9 +63,9 @@ class Choice(Struct):
 
 
 class Tree(Struct):
-    near: Phase
+    near: IntegratorState
     """The end that grew last."""
-    far: Phase
+    far: IntegratorState
     forward: jax.Array
     """Whether `near` is the later end."""
     spans: jax.Array
@@ -79,7 +79,9 @@ class Tree(Struct):
     stopped: jax.Array
 
 
-def _grow(dynamics: Dynamics, seed: Seed, start: Phase, size: jax.Array, max_depth: int) -> Tree:
+def _grow(
+    dynamics: Leapfrog, seed: Seed, start: IntegratorState, size: jax.Array, max_depth: int
+) -> Tree:
     dtype = size.dtype
 
     def uniforms(tree: Tree, count: int) -> jax.Array:
@@ -92,7 +94,7 @@ def _grow(dynamics: Dynamics, seed: Seed, start: Phase, size: jax.Array, max_dep
         near, far = select(forward == tree.forward, (tree.near, tree.far), (tree.far, tree.near))
         ends = jnp.stack([far.momentum, near.momentum])[None]
         spans = lax.dynamic_update_slice_in_dim(tree.spans, ends, tree.depth, 0)
-        stride = Stride.leapfrog(jnp.where(forward, size, -size))
+        stride = Coefficients.leapfrog(jnp.where(forward, size, -size))
         leaves = jnp.int32(1) << tree.depth
 
         def add_leaf(state: tuple[Tree, Choice, jax.Array]) -> Any:

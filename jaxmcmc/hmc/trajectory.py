@@ -17,7 +17,7 @@ from jax import lax
 
 from jaxmcmc.core.arrays import branch
 from jaxmcmc.core.struct import Struct
-from jaxmcmc.hmc.integrator import DIVERGENCE, Dynamics, Phase, Stride
+from jaxmcmc.hmc.integrator import DIVERGENCE, Coefficients, IntegratorState, Leapfrog
 
 REFINEMENT = 3
 _TOLERANCE = 3.0
@@ -27,14 +27,14 @@ _SUSPICION = 4.0  # the forces need account for only this fraction of an error, 
 class Path(Struct):
     """A trajectory so far. Errors come in pairs: in the energy, and as the forces see it."""
 
-    end: Phase
+    end: IntegratorState
     steps: jax.Array
     work: jax.Array
     lowest: jax.Array
     highest: jax.Array
     unstable: jax.Array
 
-    def errors(self, start: Phase) -> jax.Array:
+    def errors(self, start: IntegratorState) -> jax.Array:
         gain = self.end.kinetic - start.kinetic
         errors = jnp.stack(
             [
@@ -56,12 +56,12 @@ class Outcome(Struct):
 
 
 def integrate(
-    dynamics: Dynamics,
-    start: Phase,
-    stride: Stride,
+    dynamics: Leapfrog,
+    start: IntegratorState,
+    stride: Coefficients,
     steps: Any,
     tolerance: Any,
-    forgive: Callable[[Phase], Any],
+    forgive: Callable[[IntegratorState], Any],
 ) -> Path:
     """Stops early if the path turns unstable or leaves the support."""
 
@@ -79,20 +79,20 @@ def integrate(
     return lax.while_loop(going, extend, _unstarted(start))
 
 
-def _unstarted(start: Phase) -> Path:
+def _unstarted(start: IntegratorState) -> Path:
     zeros = jnp.zeros(2, start.kinetic.dtype)
     return Path(start, jnp.int32(0), zeros[0], zeros, zeros, jnp.asarray(False))
 
 
 def travel(
-    dynamics: Dynamics,
-    start: Phase,
-    stride_of: Callable[[Any], Stride],
+    dynamics: Leapfrog,
+    start: IntegratorState,
+    stride_of: Callable[[Any], Coefficients],
     size: Any,
     steps: Any,
     retries: Any,
     log_uniform: jax.Array,
-    forgive: Callable[[Phase], Any] = lambda end: 0,
+    forgive: Callable[[IntegratorState], Any] = lambda end: 0,
 ) -> Outcome:
     """Propose the end of `steps` steps of `size`, refined up to `retries` times.
 

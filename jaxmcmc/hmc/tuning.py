@@ -5,6 +5,7 @@ import math
 import jax
 import jax.numpy as jnp
 
+from jaxmcmc.core.report import Reporter
 from jaxmcmc.core.struct import Struct, static
 from jaxmcmc.core.target import Target
 from jaxmcmc.hmc.metric import Metric
@@ -74,3 +75,11 @@ class Tuning(Struct):
         return words + (
             ", smaller steps where unstable" if self.retries else ", all chains in step"
         )
+
+
+class GradientReporter(Reporter):
+    def describe(self, tuning: Tuning) -> str:
+        return tuning.describe()
+
+    def superchains(self, tuning: Tuning) -> int:
+        return int(tuning.superchains)

@@ -13,15 +13,15 @@ from jax import lax
 
 from jaxmcmc.core.arrays import PyTree, branch
 from jaxmcmc.core.backend import on_cpu
-from jaxmcmc.core.kernel import Agenda, Info, Tuner, Window
 from jaxmcmc.core.random import Stream
 from jaxmcmc.core.struct import Struct, static
 from jaxmcmc.core.target import Point, Target
+from jaxmcmc.core.transition import Info, Tuner, WarmupSchedule, Window
 from jaxmcmc.hmc import moves
 from jaxmcmc.hmc.burn_in import Descent, approach
 from jaxmcmc.hmc.fisher import fit_metric
 from jaxmcmc.hmc.history import History
-from jaxmcmc.hmc.integrator import slope
+from jaxmcmc.hmc.integrator import finite_gradient
 from jaxmcmc.hmc.mix import Controls, choose_durations, choose_mix, steer
 from jaxmcmc.hmc.moves import Report, Style, transition
 from jaxmcmc.hmc.stragglers import standing
@@ -39,7 +39,7 @@ class Shared(Struct):
     tuning: Tuning
     history: History
     controls: Controls
-    agenda: Agenda
+    schedule: WarmupSchedule
     age: jax.Array
     """Rounds since the chains last climbed; 0 while they are approaching."""
     closing: jax.Array
@@ -62,23 +62,23 @@ class GradientTuner(Tuner):
     def round_length(self, target: Target) -> int:
         return _ROUND
 
-    def start(self, target: Target, tuning: Tuning, agenda: Agenda) -> Shared:
+    def start(self, target: Target, tuning: Tuning, schedule: WarmupSchedule) -> Shared:
         superchains = tuning.superchains
-        if agenda.chains >= MANY_CHAINS and target.context is None:
-            apart = jnp.where(superchains > 0, superchains, agenda.chains)
-            superchains = jnp.where(agenda.scatter, _SUPERCHAINS, apart)
+        if schedule.chains >= MANY_CHAINS and target.context is None:
+            apart = jnp.where(superchains > 0, superchains, schedule.chains)
+            superchains = jnp.where(schedule.scatter, _SUPERCHAINS, apart)
         rejection = 1 - jnp.asarray(self.acceptance, target.dtype)
-        if self.style.mixed and agenda.chains >= MANY_CHAINS:
+        if self.style.mixed and schedule.chains >= MANY_CHAINS:
             rejection /= 3  # so that retries become needless
         return Shared(
             tuning.replace(retries=jnp.int32(RETRIES), superchains=superchains),
-            History.empty(target, agenda.chains, agenda.round_length),
+            History.empty(target, schedule.chains, schedule.round_length),
             Controls.initial(rejection),
-            agenda,
+            schedule,
             age=tuning.learnt.astype(target.dtype),
             closing=jnp.int32(0),
-            heights=jnp.full(agenda.chains, -jnp.inf, target.dtype),
-            sources=jnp.arange(agenda.chains, dtype=jnp.int32),
+            heights=jnp.full(schedule.chains, -jnp.inf, target.dtype),
+            sources=jnp.arange(schedule.chains, dtype=jnp.int32),
         )
 
     def scratch(self, target: Target, shared: Shared) -> Scratch:
@@ -91,7 +91,7 @@ class GradientTuner(Tuner):
         self, target: Target, noise: PyTree, point: Point, shared: Shared, scratch: Scratch
     ) -> tuple[Point, Info, Scratch, PyTree]:
         # One of the two loops takes no turns. Under vmap, a branch would always run both.
-        scatter = shared.agenda.scatter & (target.context is None)
+        scatter = shared.schedule.scatter & (target.context is None)
         point, descent = approach(
             target, noise[0], point, scratch.descent, scatter, scratch.approaching
         )
@@ -99,7 +99,7 @@ class GradientTuner(Tuner):
         point, info, report = transition(
             target, noise, point, shared.tuning, style, idle=scratch.approaching
         )
-        seen = (point.x, slope(point), point.logdensity, report)
+        seen = (point.x, finite_gradient(point), point.logdensity, report)
         return point, Info(info.accepted, {}, {}), scratch.replace(descent=descent), seen
 
     def pool(
@@ -144,10 +144,10 @@ class GradientTuner(Tuner):
             lambda: self._refit(target, tuning, history, controls, age, final, len(x)),
             lambda: (tuning, jnp.asarray(False)),
         )
-        ready = final | (shared.agenda.flexible & informed & controls.steady)
+        ready = final | (shared.schedule.flexible & informed & controls.steady)
         closing = jnp.where((age > 1) & together, shared.closing + ready.astype(jnp.int32), 0)
         heights = places.height[sources]
-        shared = Shared(tuning, history, controls, shared.agenda, age, closing, heights, sources)
+        shared = Shared(tuning, history, controls, shared.schedule, age, closing, heights, sources)
         return shared, scratch.replace(approaching=approaching)
 
     def _refit(
@@ -191,18 +191,18 @@ class GradientTuner(Tuner):
         return shared.sources
 
     def settled(self, shared: Shared) -> jax.Array:
-        return shared.agenda.flexible & (shared.closing > 1)
+        return shared.schedule.flexible & (shared.closing > 1)
 
     def finish(self, target: Target, shared: Shared) -> Tuning:
         # Many chains do without retries if they can. On an accelerator, one holds up all the rest.
         rare = shared.controls.retried < (0.0005 if on_cpu() else 0.005)
-        in_step = rare & (shared.agenda.chains >= MANY_CHAINS)
+        in_step = rare & (shared.schedule.chains >= MANY_CHAINS)
         retries = jnp.where(in_step, 0, shared.tuning.retries)
         return shared.tuning.replace(retries=retries, learnt=jnp.asarray(True))
 
 
 def _ancestors(shared: Shared, rounds: jax.Array) -> jax.Array:
     """Each chain itself, except that the first round gathers each superchain at one point."""
-    chains = jnp.arange(shared.agenda.chains, dtype=jnp.int32)
-    gathers = (rounds == 1) & shared.agenda.scatter & (shared.tuning.superchains > 0)
+    chains = jnp.arange(shared.schedule.chains, dtype=jnp.int32)
+    gathers = (rounds == 1) & shared.schedule.scatter & (shared.tuning.superchains > 0)
     return jnp.where(gathers, chains % _SUPERCHAINS, chains)

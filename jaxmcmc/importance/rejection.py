@@ -15,9 +15,9 @@ from jaxmcmc.core.promotion import usual_promotion
 from jaxmcmc.core.struct import Struct, is_valid, static
 from jaxmcmc.importance.batches import store
 from jaxmcmc.importance.bound import describe, find_bound
-from jaxmcmc.importance.result import ImportanceResult, fault_problems
 from jaxmcmc.importance.weigher import MAX_PROPOSALS, Weigher, blame_data, spoil, weighing
 from jaxmcmc.importance.weights import normalise, usable
+from jaxmcmc.results.particles import Findings, Particles, fault_problems
 from jaxmcmc.results.problems import Problem, warn
 
 _ATTEMPTS = 5
@@ -53,24 +53,26 @@ class Totals(Struct):
         return (self.accepted < draws) & in_reach & ~self.violates(log_bound)
 
 
-class RejectionResult(ImportanceResult):
+class RejectionFindings(Findings):
     log_bound: Any
     totals: Totals
     bound_estimated: bool = static()
     """Whether the bound was found by a search, and so is not proven."""
 
+    figures = ("log_evidence", "acceptance_rate", "log_bound", "bound_estimated")
+
     @property
     def acceptance_rate(self) -> Any:
         return self.totals.accepted / self.totals.proposed
 
-    def report(self) -> str:
+    def caption(self) -> str:
         return (
             f"log evidence {self.log_evidence:.4f}, acceptance rate {self.acceptance_rate:.4g}, "
             f"log bound {self.log_bound:.7g} ({'estimated' if self.bound_estimated else 'given'})"
         )
 
-    def own_problems(self) -> Iterator[Problem]:
-        totals, draws = self.totals, len(jax.tree.leaves(self.draws)[0])
+    def problems(self, draws: int) -> Iterator[Problem]:
+        totals = self.totals
         yield from fault_problems(totals.nan, totals.infinite, totals.proposed)
         if failure := _failure(totals, self.log_bound, draws):
             yield failure
@@ -108,7 +110,7 @@ def rejection(
     data: PyTree = None,
     dtype: Any = None,
     max_proposals: int | None = None,
-) -> RejectionResult:
+) -> Particles:
     """Exact, independent draws. With a given bound it works under `jit` and `vmap`.
 
     Args:
@@ -192,16 +194,14 @@ def _screen(
 
 def _result(
     values: PyTree, totals: Totals, log_bound: Any, valid: Any, estimated: bool
-) -> RejectionResult:
+) -> Particles:
     # The mean weight has less variance than the acceptance rate times the bound.
     proposed = totals.proposed.astype(totals.log_total.dtype)
     log_evidence = totals.log_total - (jnp if is_traced(totals) else np).log(proposed)
-    return RejectionResult(values, log_evidence, valid, log_bound, totals, estimated)
+    return Particles(values, RejectionFindings(log_evidence, valid, log_bound, totals, estimated))
 
 
-def _on_host(
-    weigher: Weigher, log_bound: Any, draws: int, limit: int, data: PyTree
-) -> RejectionResult:
+def _on_host(weigher: Weigher, log_bound: Any, draws: int, limit: int, data: PyTree) -> Particles:
     kept = jax.tree.map(lambda x: np.empty((draws, *x.shape), x.dtype), weigher.template)
     size, estimated, highest = weigher.batch_size(4 * draws), log_bound is None, None
     for _ in range(_ATTEMPTS if estimated else 1):
@@ -229,7 +229,7 @@ def _on_host(
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3))
-def _traced(weigher: Weigher, log_bound: Any, draws: int, limit: int) -> RejectionResult:
+def _traced(weigher: Weigher, log_bound: Any, draws: int, limit: int) -> Particles:
     size, valid = weigher.batch_size(draws), is_valid(weigher.law)
 
     def goes_on(carry: tuple[Totals, PyTree]) -> jax.Array:

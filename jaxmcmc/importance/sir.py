@@ -14,7 +14,6 @@ from jaxmcmc.core.inputs import count, require_memory
 from jaxmcmc.core.random import STARTING, Seed
 from jaxmcmc.core.struct import Struct, is_valid, static
 from jaxmcmc.diagnostics import pareto_k
-from jaxmcmc.importance.result import ImportanceResult, fault_problems
 from jaxmcmc.importance.weigher import (
     MAX_PROPOSALS,
     Weigher,
@@ -23,6 +22,7 @@ from jaxmcmc.importance.weigher import (
     weighing,
 )
 from jaxmcmc.importance.weights import normalise, resample, shuffled, usable
+from jaxmcmc.results.particles import Findings, Particles, fault_problems
 from jaxmcmc.results.problems import Problem, warn
 
 _MAX_PARETO_K = 0.5
@@ -32,7 +32,7 @@ _ROUND, _ROUND_SHARE = 2**20, 4
 """The most proposals whose weights are held at once: in all, or else for each draw."""
 
 
-class SIRResult(ImportanceResult):
+class SIRFindings(Findings):
     ess: Any
     """How many independent draws the weighted proposals are worth."""
     log_weights: Any
@@ -42,19 +42,21 @@ class SIRResult(ImportanceResult):
     """How many log weights were NaN, and +inf. Both count as zero weights."""
     proposals: int = static()
 
+    figures = ("log_evidence", "log_weights", "ess", "pareto_k")
+
     @functools.cached_property
     def pareto_k(self) -> Any:
         """The tail shape of the weights. It needs a sort, which is slow in XLA, so it waits."""
         xp = namespace(self.log_weights)
         return xp.apply_along_axis(pareto_k, -1, usable(xp.asarray(self.log_weights)))[()]
 
-    def report(self) -> str:
+    def caption(self) -> str:
         return (
             f"log evidence {self.log_evidence:.4f}, weight ESS {self.ess:,.0f} of "
             f"{self.proposals:,} proposals, Pareto k {self.pareto_k:.2f}"
         )
 
-    def own_problems(self) -> Iterator[Problem]:
+    def problems(self, draws: int) -> Iterator[Problem]:
         nan, infinite, proposals = self.nan, self.infinite, self.proposals
         if not self.ess:
             yield Problem(
@@ -73,7 +75,7 @@ class SIRResult(ImportanceResult):
                 f"should be under {_MAX_PARETO_K}. The draws and the evidence may miss part of the "
                 "target. Use a proposal with heavier tails, or one closer to the target.",
             )
-        enough = np.clip(len(jax.tree.leaves(self.draws)[0]), 100, 400)
+        enough = np.clip(draws, 100, 400)
         if round(self.ess) < enough:
             yield Problem(
                 "ess",
@@ -92,7 +94,7 @@ def sir(
     draws: int,
     data: PyTree = None,
     dtype: Any = None,
-) -> SIRResult:
+) -> Particles:
     """Weigh proposals by target / proposal, and resample them. Works under `jit` and `vmap`.
 
     Args:
@@ -149,7 +151,7 @@ class _Pool(Struct):
         )
 
 
-def _sir(weigher: Weigher, proposals: int, draws: int, valid: Any) -> SIRResult:
+def _sir(weigher: Weigher, proposals: int, draws: int, valid: Any) -> Particles:
     xp, seed = namespace(weigher), weigher.reseeded(STARTING).seed
     rounds = -(-proposals // max(_ROUND, _ROUND_SHARE * draws))
     size = -(-proposals // rounds)
@@ -170,10 +172,14 @@ def _sir(weigher: Weigher, proposals: int, draws: int, valid: Any) -> SIRResult:
         pool = jax.lax.scan(lambda pool, start: (absorb(pool, start)[0], None), pool, starts)[0]
     values = weigher.over(Weigher.draw, pool.picked[xp.asarray(shuffled(seed, draws))])
     log_evidence, ess = pool.log_total - math.log(proposals), pool.ess
-    return SIRResult(values, log_evidence, valid, ess, first, pool.nan, pool.infinite, proposals)
+    return Particles(
+        values, SIRFindings(log_evidence, valid, ess, first, pool.nan, pool.infinite, proposals)
+    )
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
-def _traced(weigher: Weigher, proposals: int, draws: int) -> SIRResult:
+def _traced(weigher: Weigher, proposals: int, draws: int) -> Particles:
     result = _sir(weigher, proposals, draws, is_valid(weigher.law))
-    return result.replace(draws=spoil(result.draws, (result.ess == 0) | ~result.valid_proposal))
+    return result.replace(
+        draws=spoil(result.draws, (result.ess == 0) | ~result.findings.valid_proposal)
+    )

@@ -9,10 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmcmc.core.arrays import as_array
-from jaxmcmc.core.kernel import Info, Kernel, Tuner, accept
 from jaxmcmc.core.random import Stream
 from jaxmcmc.core.struct import Requirements
 from jaxmcmc.core.target import Point, Target
+from jaxmcmc.core.transition import Info, Tuner, accept
+from jaxmcmc.kernels.base import Kernel
 from jaxmcmc.kernels.ensemble_adaptation import Partners, PartnerTuner
 from jaxmcmc.kernels.walk import RandomWalk
 from jaxmcmc.kernels.walk_adaptation import WalkTuner

@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 
 from jaxmcmc.core.arrays import PyTree
-from jaxmcmc.core.kernel import Agenda, Info, Tuner, Window
 from jaxmcmc.core.random import Stream
 from jaxmcmc.core.struct import Struct
 from jaxmcmc.core.target import Point, Target
+from jaxmcmc.core.transition import Info, Tuner, WarmupSchedule, Window
 from jaxmcmc.kernels.walk_adaptation import WalkTuner, initial_tuning
 
 
@@ -42,8 +42,8 @@ class PartnerTuner(Tuner):
     def round_length(self, target: Target) -> int:
         return self.walker.round_length(target)
 
-    def start(self, target: Target, tuning: Partners, agenda: Agenda) -> Partners:
-        return tuning.replace(walk=self.walker.start(target, tuning.walk, agenda))
+    def start(self, target: Target, tuning: Partners, schedule: WarmupSchedule) -> Partners:
+        return tuning.replace(walk=self.walker.start(target, tuning.walk, schedule))
 
     def scratch(self, target: Target, shared: Partners) -> PyTree:
         return self.walker.scratch(target, shared.walk)

@@ -8,11 +8,14 @@ import jax
 import jax.numpy as jnp
 
 from jaxmcmc.core.arrays import PyTree
-from jaxmcmc.core.kernel import Info, Kernel, NaturalKernel, accept, cast, integer_leaves
 from jaxmcmc.core.random import Stream
+from jaxmcmc.core.report import Reporter
 from jaxmcmc.core.struct import static
 from jaxmcmc.core.target import Point, Target, conform, is_whole
+from jaxmcmc.core.transition import Info, accept, cast, integer_leaves
 from jaxmcmc.dist.law import as_law, key_template
+from jaxmcmc.kernels.base import Kernel, NaturalKernel
+from jaxmcmc.kernels.walk import FixedSteps
 from jaxmcmc.tracing.staging import stage
 
 
@@ -52,6 +55,9 @@ class MetropolisHastings(NaturalKernel):
 
     def integers(self, target: Target) -> set[int]:
         return integer_leaves(target, self.propose.output)
+
+    def reporter(self, target: Target) -> Reporter:
+        return FixedSteps()
 
     def noise(self, target: Target, stream: Stream, tuning: PyTree) -> PyTree:
         return stream.key(), stream.log_uniform()

@@ -9,11 +9,12 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxmcmc.core.arrays import PyTree, as_array, select
-from jaxmcmc.core.kernel import Info, Kernel, NaturalKernel, Window
 from jaxmcmc.core.random import Seed, Stream
 from jaxmcmc.core.target import Point, Target
+from jaxmcmc.core.transition import Info, Window
 from jaxmcmc.dist import MultivariateNormal, Normal
 from jaxmcmc.dist.law import as_law
+from jaxmcmc.kernels.base import Kernel, NaturalKernel
 from jaxmcmc.kernels.slice_adaptation import Axes
 from jaxmcmc.tracing.staging import Staged, stage
 

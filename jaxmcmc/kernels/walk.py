@@ -7,13 +7,28 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmcmc.core.arrays import PyTree, as_array, matmul, namespace
-from jaxmcmc.core.kernel import Info, Kernel, Tuner, accept
 from jaxmcmc.core.random import Stream
+from jaxmcmc.core.report import Reporter
 from jaxmcmc.core.struct import Requirements
 from jaxmcmc.core.target import Point, Target
+from jaxmcmc.core.transition import Info, Tuner, accept
 from jaxmcmc.dist import MultivariateNormal
 from jaxmcmc.dist.base import is_positive
+from jaxmcmc.kernels.base import Kernel
 from jaxmcmc.kernels.walk_adaptation import WalkTuner, WalkTuning, initial_tuning, two_humped
+
+
+class FixedSteps(Reporter):
+    """For a walk whose steps the user chose."""
+
+    def advice(self, acceptance: float, where: str) -> str | None:
+        if 0.1 <= acceptance <= 0.9:
+            return None
+        fault, cure = ("small", "larger") if acceptance > 0.9 else ("large", "smaller")
+        return (
+            f"With {acceptance:.0%} of proposals accepted{where}, the steps look too {fault}: use "
+            f"a {cure} scale, or let mc.RandomWalk() tune it, or take more draws."
+        )
 
 
 class RandomWalk(Kernel):
@@ -52,13 +67,16 @@ class RandomWalk(Kernel):
     def tuner(self, target: Target) -> Tuner | None:
         return WalkTuner(self) if self._tunes else None
 
+    def reporter(self, target: Target) -> Reporter:
+        return Reporter() if self._tunes else FixedSteps()
+
     @property
     def _tunes(self) -> bool:
         return self.scale is None and self.covariance is None
 
     def noise(self, target: Target, stream: Stream, tuning: WalkTuning) -> PyTree:
         if self._tunes:
-            step = tuning.colour(two_humped(stream, target.size))
+            step = tuning.unwhiten(two_humped(stream, target.size))
         elif self.covariance is None:
             step = self.scale * stream.normal((target.size,))
         else:

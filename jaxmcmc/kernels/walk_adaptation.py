@@ -6,11 +6,11 @@ import jax
 import jax.numpy as jnp
 
 from jaxmcmc.core.arrays import PyTree, matmul, select
-from jaxmcmc.core.kernel import Agenda, Info, Tuner, Window
 from jaxmcmc.core.moments import Moments
 from jaxmcmc.core.random import Stream
 from jaxmcmc.core.struct import Struct
 from jaxmcmc.core.target import Point, Target
+from jaxmcmc.core.transition import Info, Tuner, WarmupSchedule, Window
 
 DENSE_LIMIT = 100
 """Above this many dimensions a walk mixes too slowly to learn correlations."""
@@ -24,7 +24,7 @@ class WalkTuning(Struct):
     """A square root of the steps' covariance: lower triangular, or a diagonal alone."""
     learnt: jax.Array
 
-    def colour(self, white: jax.Array) -> jax.Array:
+    def unwhiten(self, white: jax.Array) -> jax.Array:
         return matmul(self.root, white) if self.root.ndim == 2 else self.root * white
 
 
@@ -76,8 +76,8 @@ class WalkTuner(Tuner):
     def round_length(self, target: Target) -> int:
         return min(max(60, 10 * target.size), 500)
 
-    def start(self, target: Target, tuning: WalkTuning, agenda: Agenda) -> Shared:
-        sweeps = jnp.minimum(_SCOUTING_SWEEPS, agenda.total // (3 * target.size))
+    def start(self, target: Target, tuning: WalkTuning, schedule: WarmupSchedule) -> Shared:
+        sweeps = jnp.minimum(_SCOUTING_SWEEPS, schedule.total // (3 * target.size))
         scouting = jnp.where(tuning.learnt | (sweeps < 8), 0, sweeps * target.size)
         size = jnp.asarray(_optimal_size(target), target.dtype)
         root = tuning.root / size

@@ -15,8 +15,8 @@ from jaxmcmc.core.arrays import PyTree, is_float, repeat, select, take
 from jaxmcmc.core.random import Seed, stream_in_loop
 from jaxmcmc.core.struct import Struct
 from jaxmcmc.core.target import Target
-from jaxmcmc.hmc.integrator import why_no_gradient
 from jaxmcmc.hmc.metric import Metric
+from jaxmcmc.tracing.gradient import why_no_gradient
 
 MOST_MODES = 48
 MOST_TAIL = 0.2
@@ -38,7 +38,7 @@ class Mode(Struct):
         return cls(centre, metric, jnp.sum(jnp.log(widths)), zero - jnp.inf, zero)
 
     def place(self, normal: jax.Array) -> jax.Array:
-        return self.centre + self.metric.colour(normal)
+        return self.centre + self.metric.unwhiten(normal)
 
     def log_prob(self, x: jax.Array) -> jax.Array:
         return -self.metric.whitened_square(x - self.centre) / 2 - self.log_volume

@@ -44,8 +44,8 @@ def climb(target: Target, atlas: Atlas, start: Mode, seed: Seed) -> tuple[Atlas,
         growth = jnp.where(count == len(sound), 25, 1.2).astype(dtype)  # beside a wall, hardly any
         metric = fit_metric(x, score, count, growth, mode.metric)
 
-        newton = metric.pull(slope)
-        line = jnp.outer(jnp.asarray(_STRIDES, dtype), metric.colour(newton))
+        newton = metric.whiten_gradient(slope)
+        line = jnp.outer(jnp.asarray(_STRIDES, dtype), metric.unwhiten(newton))
         line += (mode.centre + shift)[None]
         remaining = jnp.mean(newton**2)
         best = jnp.argmax(usable(in_batches(target.evaluate, width)(line).logdensity))

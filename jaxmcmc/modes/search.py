@@ -147,7 +147,7 @@ def _scout(
         stream = stream_in_loop(seed, number, dtype)
         normals = lax.optimization_barrier(stream.normal((size,)))
         aimed = region[0] + region[1] * normals - home.centre
-        step = jnp.where(number & 3 == 0, home.metric.colour(normals), aimed)
+        step = jnp.where(number & 3 == 0, home.metric.unwhiten(normals), aimed)
         unit, length = lax.rsqrt(home.metric.whitened_square(step)), jnp.linalg.norm(step)
         near, far = (2 + size**0.5) * unit, 3 * jnp.linalg.norm(aimed) / length
         beyond = jnp.maximum(_FAR_WIDTHS * unit, _FAR_UNITS / length)

@@ -8,32 +8,12 @@ from typing import Any, ClassVar
 import jax
 import numpy as np
 
-from jaxmcmc.core.arrays import PyTree, is_traced, namespace, repeat, take
-from jaxmcmc.core.kernel import Reporting
+from jaxmcmc.core.arrays import PyTree, is_traced, namespace, take
 from jaxmcmc.core.names import named_leaves
+from jaxmcmc.core.state import State
 from jaxmcmc.core.struct import Struct, static
-from jaxmcmc.core.target import Point
 from jaxmcmc.results.problems import Flags, Problem, find_problems
 from jaxmcmc.results.summary import Summary, summarize
-
-
-class State(Struct):
-    """One chain's state. In a `Result`, every array has a leading chain axis."""
-
-    position: PyTree
-    point: Point
-    """The position in the kernel's coordinates, with its cached density."""
-    tuning: PyTree
-    valid: Any
-    """False if the chain was started, under a trace, where it cannot be."""
-
-    @classmethod
-    def of_chains(cls, positions: PyTree, points: Point, tuning: PyTree, valid: Any) -> State:
-        return cls(positions, points, repeat(tuning, len(valid)), valid)
-
-    @property
-    def batch_shape(self) -> tuple[int, ...]:
-        return np.shape(self.valid)
 
 
 class Exportable(Struct):
@@ -94,7 +74,7 @@ class Result(Exportable):
     @property
     def block_acceptance(self) -> dict[str, Any]:
         """The same for each Gibbs block, in the order of the sweep."""
-        rates, swept = self.flags.acceptance, [block.name for block in self.flags.blocks]
+        rates, swept = self.flags.acceptance, self.flags.reporter.blocks
         return {name: rates.get(name, self._always) for name in [*swept, *self.flags.tally] if name}
 
     @property
@@ -106,7 +86,7 @@ class Result(Exportable):
         """Reasons to distrust the draws, each with what to do. Empty if the run is healthy."""
         whole = self.draws, self.flags, self.state.valid, self.stats.get("lp")
         whole = self._on_host(whole, "problems")
-        superchains = int(np.min(getattr(self.state.tuning, "superchains", 0)))
+        superchains = self.flags.reporter.superchains(self._tuning("problems"))
         found = [self.shortfall] if self.shortfall else []
         for run in np.ndindex(self.state.batch_shape[:-1]):  # more than one under vmap
             prefix = f"Run {', '.join(map(str, run))}: " if run else ""
@@ -115,17 +95,17 @@ class Result(Exportable):
                 draws, flags, valid, self.diagnose, self.derived, superchains, lp
             ):
                 found.append(Problem(problem.kind, prefix + problem))
-            if isinstance(self.state.point, Reporting):
-                point = take(self._on_host(self.state.point, "problems"), run)
-                found += [Problem(kind, prefix + message) for kind, message in point.problems()]
+            point = take(self._on_host(self.state.point, "problems"), run)
+            found += [Problem(k, prefix + text) for k, text in flags.reporter.problems(point)]
         return tuple(found)
 
     @property
     def method(self) -> str:
         """What warm-up chose, with a line for each kernel that had a choice to make."""
-        first = take(self._on_host(self.state.tuning, "method"), (0,) * len(self.state.batch_shape))
-        nodes = jax.tree.leaves(first, is_leaf=lambda node: hasattr(node, "describe"))
-        return "\n".join(node.describe() for node in nodes if hasattr(node, "describe"))
+        return self.flags.reporter.describe(self._tuning("method"))
+
+    def _tuning(self, name: str) -> PyTree:
+        return take(self._on_host(self.state.tuning, name), (0,) * len(self.state.batch_shape))
 
     @property
     def interrupted(self) -> bool:
@@ -135,17 +115,14 @@ class Result(Exportable):
     @property
     def figures(self) -> dict[str, Any]:
         """The kernel's own figures by name. Each is also an attribute."""
-        point = self.state.point
-        names = point.figures if isinstance(point, Reporting) else ()
-        return {name: getattr(point, name) for name in names}
+        return self.flags.reporter.figures(self.state.point)
 
     def __getattr__(self, name: str) -> Any:
         """The kernel's own figures, such as `log_evidence` after `Tempering`."""
-        point = getattr(vars(self).get("state"), "point", None)
-        if isinstance(point, Reporting) and name in point.figures:
-            return getattr(point, name)
         if name.startswith("_") or hasattr(type(self), name):  # a property itself has failed
             return object.__getattribute__(self, name)
+        if name in (figures := self.figures):
+            return figures[name]
         raise AttributeError(
             f"This result has no {name!r}. It has draws, stats, problems, acceptance_rate, state, "
             "summary(), to_arviz() and save(path)."

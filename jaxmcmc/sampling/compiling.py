@@ -9,8 +9,8 @@ import numpy as np
 
 from jaxmcmc.core.arrays import PyTree, template_of
 from jaxmcmc.core.backend import on_cpu
+from jaxmcmc.engine.job import Job
 from jaxmcmc.sampling.devices import place
-from jaxmcmc.sampling.job import Job
 from jaxmcmc.sampling.packing import unpack
 
 

@@ -13,9 +13,9 @@ import jax
 import numpy as np
 
 from jaxmcmc.core.arrays import PyTree
+from jaxmcmc.engine.loop import Tally, first_row
+from jaxmcmc.engine.phases import EXACT_STEPS
 from jaxmcmc.sampling.crew import Crew
-from jaxmcmc.sampling.loop import Tally, first_row
-from jaxmcmc.sampling.phases import EXACT_STEPS
 from jaxmcmc.sampling.programs import Chunked, Programs
 
 CHUNK_SECONDS = 0.1  # short enough for a live progress bar and a prompt Ctrl-C

@@ -8,10 +8,10 @@ import numpy as np
 
 from jaxmcmc.core.arrays import PyTree, default_float, is_traced
 from jaxmcmc.core.inputs import as_data, precision, under_trace
+from jaxmcmc.engine.job import as_declared, bare_target
+from jaxmcmc.engine.starts import read_init
 from jaxmcmc.gibbs.plan import make_plan
 from jaxmcmc.gibbs.sweep import Gibbs
-from jaxmcmc.sampling.job import as_declared, bare_target
-from jaxmcmc.sampling.starts import read_init
 
 
 def plan(

@@ -11,18 +11,20 @@ import numpy as np
 
 from jaxmcmc.core.arrays import PyTree, bytes_of, take, template_of
 from jaxmcmc.core.backend import exact_products, on_cpu
-from jaxmcmc.core.kernel import Agenda, Kernel, Window
 from jaxmcmc.core.promotion import usual_promotion
 from jaxmcmc.core.random import Stream
+from jaxmcmc.core.transition import WarmupSchedule, Window
+from jaxmcmc.engine import phases
+from jaxmcmc.engine.batching import over_chains
+from jaxmcmc.engine.job import Job
+from jaxmcmc.engine.loop import advance, block_length, rows_per_block
+from jaxmcmc.engine.phases import Warmup
 from jaxmcmc.gibbs.audit import audit, has_conditionals
-from jaxmcmc.sampling import phases
-from jaxmcmc.sampling.batching import Groups, over_chains
+from jaxmcmc.kernels.base import Kernel
 from jaxmcmc.sampling.compiling import Program, compiler_options
 from jaxmcmc.sampling.devices import Layout
-from jaxmcmc.sampling.job import Job
-from jaxmcmc.sampling.loop import advance, block_length, rows_per_block
+from jaxmcmc.sampling.groups import Groups
 from jaxmcmc.sampling.packing import pack
-from jaxmcmc.sampling.phases import Warmup
 from jaxmcmc.tracing.staging import by_value, stage
 
 _CACHED_JOBS = 32
@@ -225,7 +227,7 @@ def custom_behaviour(job: Job) -> Hashable:
         if not tuner:
             return moved
         clock = word.astype(np.int32)
-        shared = tuner.start(target, tuning, Agenda(clock, clock > 0, clock > 0, 1, 1))
+        shared = tuner.start(target, tuning, WarmupSchedule(clock, clock > 0, clock > 0, 1, 1))
         noise, scratch = tuner.noise(target, stream, shared), tuner.scratch(target, shared)
         _, info, scratch, seen = tuner.explore(target, noise, point, shared, scratch)
         seen = take((seen, info.accepted), (None, None))

@@ -4,11 +4,11 @@ import jax
 import numpy as np
 
 from jaxmcmc.core.arrays import PyTree
+from jaxmcmc.engine.starts import Starts
 from jaxmcmc.results.storage.identity import digests
 from jaxmcmc.results.storage.trees import recast, same_layout
 from jaxmcmc.sampling.legs import Chains
 from jaxmcmc.sampling.programs import custom_behaviour
-from jaxmcmc.sampling.starts import Starts
 from jaxmcmc.sampling.stepper import Place, Stepper
 
 

@@ -10,24 +10,25 @@ import jax.numpy as jnp
 from jaxmcmc.core.arrays import PyTree, is_traced, take
 from jaxmcmc.core.errors import checked_call
 from jaxmcmc.core.inputs import as_data
-from jaxmcmc.core.kernel import Kernel
 from jaxmcmc.core.random import CHECKING, SAMPLING, WARMING, Seed, chain_seeds, seed_of
+from jaxmcmc.core.state import State
 from jaxmcmc.core.struct import is_valid
-from jaxmcmc.gibbs.audit import audit, has_conditionals
-from jaxmcmc.results.problems import Flags
-from jaxmcmc.results.result import Result, State
-from jaxmcmc.sampling.batching import over_chains
-from jaxmcmc.sampling.job import Job, make_job
-from jaxmcmc.sampling.loop import advance, block_length
-from jaxmcmc.sampling.phases import (
+from jaxmcmc.engine.batching import over_chains
+from jaxmcmc.engine.job import Job, make_job
+from jaxmcmc.engine.loop import advance, block_length
+from jaxmcmc.engine.phases import (
     Schedule,
     begin_chains,
     make_schedule,
     sampling,
     warm_up,
 )
-from jaxmcmc.sampling.probes import probe
-from jaxmcmc.sampling.starts import Footing, read_init, require_footing
+from jaxmcmc.engine.starts import Footing, read_init, require_footing
+from jaxmcmc.gibbs.audit import audit, has_conditionals
+from jaxmcmc.kernels.base import Kernel
+from jaxmcmc.results.result import Result
+from jaxmcmc.sampling.default import or_default
+from jaxmcmc.sampling.finalize import Checks, Record, finalize
 from jaxmcmc.tracing.sharding import shardwise
 
 
@@ -53,7 +54,7 @@ def run(
     """
     seed, data = seed_of(key), as_data(data)
     starts = read_init(init, chains, seed)
-    job = make_job(logdensity, starts.template, kernel, data, constraints, keep)
+    job = make_job(logdensity, starts.template, or_default(kernel), data, constraints, keep)
     starts = starts.fit(job)
     schedule = make_schedule(job, starts.chains, draws, thin, warmup, starts.resumed)
     points, footing = _begin(job, starts.positions)
@@ -90,11 +91,10 @@ def _run(
         joined = jax.tree.map(lambda *x: jnp.concatenate(x), *probes)
         return over_chains(job, target.lp_inside)(joined).reshape(len(probes), chains)
 
-    rounding, improper = probe(positions, evaluate) if job.uses_density else (None, None)
     errors = {}
     if has_conditionals(kernel, target):
         first = take((chain_seeds(seed, CHECKING, 1), positions), 0)
         errors = audit(kernel, target, tuning, *first)
-    flags = Flags(tally, is_valid(job), rounding, improper, errors, schedule.steps, job.blocks)
     state = State.of_chains(positions, points, tuning, footing.sound)
-    return Result(draws, stats, state, flags, derived=job.keep is not None)
+    record = Record(draws, stats, None, state, tally, schedule.steps)
+    return finalize(job, record, Checks(evaluate, errors, is_valid(job)))

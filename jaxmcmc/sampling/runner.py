@@ -11,14 +11,15 @@ import numpy as np
 from jaxmcmc.core.arrays import PyTree, bytes_of, take
 from jaxmcmc.core.inputs import nan_in
 from jaxmcmc.core.random import CHECKING, MAX_STEPS, chain_seeds
+from jaxmcmc.core.state import State
 from jaxmcmc.core.target import Point
-from jaxmcmc.results.problems import Flags, Problem, wrong_conditionals
-from jaxmcmc.results.result import Result, State
+from jaxmcmc.engine.starts import Starts, require_footing
+from jaxmcmc.results.problems import Problem, wrong_conditionals
+from jaxmcmc.results.result import Result
 from jaxmcmc.sampling import goal, resume
 from jaxmcmc.sampling.crew import Crew
+from jaxmcmc.sampling.finalize import Checks, Record, finalize
 from jaxmcmc.sampling.legs import Chains
-from jaxmcmc.sampling.probes import probe
-from jaxmcmc.sampling.starts import Starts, require_footing
 from jaxmcmc.sampling.stepper import Place, Stepper
 from jaxmcmc.sampling.stores import allocate
 
@@ -130,19 +131,13 @@ class Runner:
     def _result(self, draws: int, diagnose: bool, shortfall: Problem | None = None) -> Result:
         place, job = self.place, self.job
         state, tally = self._state(place)
-        positions, uses_density = state.position, job.uses_density
-        rounding, improper = probe(positions, self._evaluate) if uses_density else (None, None)
-        errors = self._audit(place.tuning, positions)
-        flags = Flags(tally, np.True_, rounding, improper, errors, place.steps, job.blocks)
+        checks = Checks(self._evaluate, self._audit(place.tuning, state.position), np.True_)
         warmup_draws = None
         if self.stepper.keep_warmup:
             warmup_draws = self.store.read("warmup", (place.warmed or 0) // self.schedule.thin)
-        result = self._assemble(self.store.read("draws", draws), state, flags, warmup_draws)
-        return result.replace(diagnose=diagnose, shortfall=shortfall)
-
-    def _assemble(self, rows: PyTree, state: State, flags: Flags, warmup_draws: PyTree) -> Result:
-        draws, stats = rows
-        return Result(draws, stats, state, flags, warmup_draws, derived=self.job.keep is not None)
+        kept, stats = self.store.read("draws", draws)
+        record = Record(kept, stats, warmup_draws, state, tally, place.steps)
+        return finalize(job, record, checks, diagnose, shortfall)
 
     def _snapshot(self, place: Place) -> tuple[Result, PyTree]:
         """What a checkpoint saves beside its rows."""
@@ -155,9 +150,9 @@ class Runner:
         reached = f"had {draws:,} draws in each chain" if place.steps else "was warming up"
         text = f"This run is unfinished: it {reached} when it was last saved."
         rows = allocate(self.stepper.row, chains, 0)
-        flags = Flags(tally, np.True_, None, None, {}, place.steps)
-        result = self._assemble(rows, state, flags, rows[0] if self.stepper.keep_warmup else None)
-        result = result.replace(diagnose=False, shortfall=Problem("unfinished", text))
+        warmup_draws = rows[0] if self.stepper.keep_warmup else None
+        record = Record(rows[0], rows[1], warmup_draws, state, tally, place.steps)
+        result = finalize(self.job, record, None, False, Problem("unfinished", text))
         return result, resume.pack(self.stepper, place)
 
     def _state(self, place: Place) -> tuple[State, PyTree]:

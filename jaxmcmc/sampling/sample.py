@@ -12,17 +12,18 @@ import jax
 from jaxmcmc.core.arrays import PyTree, default_float, is_traced
 from jaxmcmc.core.errors import checked_call
 from jaxmcmc.core.inputs import as_data, count, precision, under_trace
-from jaxmcmc.core.kernel import Kernel
 from jaxmcmc.core.random import seed_of
+from jaxmcmc.engine.job import make_job
+from jaxmcmc.engine.phases import make_schedule
+from jaxmcmc.engine.starts import read_init
+from jaxmcmc.kernels.base import Kernel
 from jaxmcmc.results.problems import warn
 from jaxmcmc.results.result import Result
 from jaxmcmc.results.storage.identity import digests
+from jaxmcmc.sampling.default import or_default
 from jaxmcmc.sampling.devices import across_processes, require_agreement
-from jaxmcmc.sampling.job import make_job
-from jaxmcmc.sampling.phases import make_schedule
 from jaxmcmc.sampling.resume import identify
 from jaxmcmc.sampling.runner import Runner
-from jaxmcmc.sampling.starts import read_init
 from jaxmcmc.sampling.stepper import Stepper
 from jaxmcmc.sampling.stores import InMemory, OnDisk
 
@@ -100,7 +101,13 @@ def sample(
         seed, data = seed_of(key), as_data(data, default_float())
         starts = read_init(init, chains, seed)
         job = make_job(
-            logdensity, starts.template, kernel, data, constraints, keep, default_float()
+            logdensity,
+            starts.template,
+            or_default(kernel),
+            data,
+            constraints,
+            keep,
+            default_float(),
         )
         if is_traced(job):
             raise TypeError(_TRACED)

@@ -9,11 +9,11 @@ import numpy as np
 
 from jaxmcmc.core.arrays import PyTree, template_of
 from jaxmcmc.core.random import SAMPLING, WARMING, Seed, chain_seeds
+from jaxmcmc.engine.job import Job
+from jaxmcmc.engine.loop import first_row
+from jaxmcmc.engine.phases import Schedule, Warmup
 from jaxmcmc.sampling.crew import Crew
-from jaxmcmc.sampling.job import Job
 from jaxmcmc.sampling.legs import CHUNK_SECONDS, Chains, Leg
-from jaxmcmc.sampling.loop import first_row
-from jaxmcmc.sampling.phases import Schedule, Warmup
 from jaxmcmc.sampling.programs import programs_for
 from jaxmcmc.sampling.stores import InMemory
 

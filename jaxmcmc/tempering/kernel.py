@@ -12,19 +12,20 @@ from jax import lax
 from jaxmcmc.core.arrays import PyTree, repeat, take, zeros_of
 from jaxmcmc.core.backend import on_cpu
 from jaxmcmc.core.inputs import count
-from jaxmcmc.core.kernel import Info, Kernel, NaturalKernel, Tuner, cast, require_kernel
 from jaxmcmc.core.moments import Moments
 from jaxmcmc.core.random import Seed, Stream, stream_in_loop
+from jaxmcmc.core.report import Reporter
 from jaxmcmc.core.struct import static
 from jaxmcmc.core.target import Point, Target
+from jaxmcmc.core.transition import Info, Tuner, cast, require_kernel
 from jaxmcmc.dist.law import as_law
-from jaxmcmc.gibbs.sweep import innermost
 from jaxmcmc.hmc.auto import Auto
+from jaxmcmc.kernels.base import Kernel, NaturalKernel
 from jaxmcmc.modes.atlas import Atlas
 from jaxmcmc.modes.bridge import Bridge
 from jaxmcmc.tempering.ladder import Ladder, LadderTuner, reach
 from jaxmcmc.tempering.path import Reference, Wide, require_temperable, tempered, tilt
-from jaxmcmc.tempering.replicas import Ledger, Replicas, swap
+from jaxmcmc.tempering.replicas import LadderReporter, Ledger, Replicas, swap
 from jaxmcmc.tracing.batching import in_batches
 
 _MOST_RUNGS = 1000
@@ -86,6 +87,9 @@ class Tempering(NaturalKernel):
     def tuner(self, target: Target) -> Tuner:
         return LadderTuner(self)
 
+    def reporter(self, target: Target) -> Reporter:
+        return LadderReporter(self.kernel.reporter(target))
+
     def locate(self, target: Target, value: PyTree, lp: Any = None) -> Point:
         return Replicas(
             value,
@@ -142,7 +146,7 @@ class Tempering(NaturalKernel):
             after, rest = update(rung, stream_in_loop(seed, index, target.dtype), before, own)
             return self.kernel.value_after(rung, value, before, after), rest
 
-        ragged = any(kernel.ragged for kernel, _ in innermost(self.kernel, target))
+        ragged = any(kernel.ragged for kernel, _ in self.kernel.innermost(target))
         rungs = (jnp.arange(self.rungs), ladder.betas, point.values, settings)
         values, rest = in_batches(explore, 1 if ragged and on_cpu() else self.rungs)(*rungs)
 

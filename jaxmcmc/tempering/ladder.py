@@ -9,11 +9,11 @@ from jax import lax
 
 from jaxmcmc.constraints import Constraint
 from jaxmcmc.core.arrays import PyTree, select, take
-from jaxmcmc.core.kernel import WARMUP, Agenda, Info, Tuner, Window
 from jaxmcmc.core.moments import Moments
 from jaxmcmc.core.random import CHECKING, Seed, Stream
 from jaxmcmc.core.struct import Struct
 from jaxmcmc.core.target import Point, Target
+from jaxmcmc.core.transition import WARMUP, Info, Tuner, WarmupSchedule, Window
 from jaxmcmc.modes.atlas import MOST_MODES, Atlas
 from jaxmcmc.modes.search import search, thorough_rays
 
@@ -65,9 +65,9 @@ class LadderTuner(Tuner):
     def round_length(self, target: Target) -> int:
         return min(self._inner(target).round_length(target), 25)
 
-    def start(self, target: Target, tuning: Ladder, agenda: Agenda) -> Ladder:
+    def start(self, target: Target, tuning: Ladder, schedule: WarmupSchedule) -> Ladder:
         inner = self._inner(target)
-        shared = self._each_rung(target, tuning, lambda rung, own: inner.start(rung, own, agenda))
+        shared = self._each_rung(target, tuning, lambda rung, own: inner.start(rung, own, schedule))
         return tuning.replace(tunings=shared)
 
     def scratch(self, target: Target, shared: Ladder) -> PyTree:

@@ -11,13 +11,15 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxmcmc.core.arrays import PyTree, matmul, take
-from jaxmcmc.core.kernel import Info, Kernel, accept
 from jaxmcmc.core.random import Stream
 from jaxmcmc.core.struct import Struct
 from jaxmcmc.core.target import Point, Target
+from jaxmcmc.core.transition import Info, accept
 from jaxmcmc.hmc.fisher import fisher_scales, fit_metric
-from jaxmcmc.hmc.integrator import DIVERGENCE, slope, why_no_gradient
-from jaxmcmc.hmc.metric import Metric, Scales
+from jaxmcmc.hmc.integrator import DIVERGENCE, finite_gradient
+from jaxmcmc.hmc.metric import DiagonalMetric, Metric
+from jaxmcmc.kernels.base import Kernel
+from jaxmcmc.tracing.gradient import why_no_gradient
 
 _MOST_STEPS = 48
 _ALWAYS_DENSE = 12
@@ -60,16 +62,21 @@ class Lockstep(Kernel):
         return lax.optimization_barrier((stream.normal((target.size + 1,)), stream.log_uniform()))
 
     def move(self, target: Target, noise: PyTree, point: Point, tuning: Pace) -> tuple[Point, Info]:
-        def under(metric: Metric | Scales) -> tuple[Point, Info]:
+        def under(metric: Metric | DiagonalMetric) -> tuple[Point, Info]:
             return self._trajectory(target, noise, point, tuning, metric)
 
         if target.size <= _ALWAYS_DENSE:
             return under(tuning.metric)
-        diagonal = Scales(tuning.metric.scale)
+        diagonal = DiagonalMetric(tuning.metric.scale)
         return lax.cond(tuning.dense, lambda: under(tuning.metric), lambda: under(diagonal))
 
     def _trajectory(
-        self, target: Target, noise: PyTree, point: Point, tuning: Pace, metric: Metric | Scales
+        self,
+        target: Target,
+        noise: PyTree,
+        point: Point,
+        tuning: Pace,
+        metric: Metric | DiagonalMetric,
     ) -> tuple[Point, Info]:
         (momentum, jitter), guided = (noise[0][:-1], noise[0][-1]), point.gradient is not None
         duration = tuning.duration * tuning.reach
@@ -80,15 +87,15 @@ class Lockstep(Kernel):
             return jnp.log(jnp.maximum(force_squared / (1.5 * target.size + 4), 1)) / 2
 
         # Any such kick and drift solve a standard normal exactly.
-        force = metric.pull(slope(point))
+        force = metric.whiten_gradient(finite_gradient(point))
         start_squared = matmul(force, force)
         shortening = _JITTER * jitter + caution(start_squared)
         kick = jnp.tan(jnp.minimum(duration / steps, tuning.step_size) / 2) * jnp.exp(-shortening)
         drift = 2 * kick / (1 + kick**2)
 
         def advance(x: jax.Array, momentum: jax.Array) -> tuple[Point, jax.Array]:
-            ahead = target.evaluate(x + metric.colour(drift * momentum), guided)
-            return ahead, metric.pull(slope(ahead))
+            ahead = target.evaluate(x + metric.unwhiten(drift * momentum), guided)
+            return ahead, metric.whiten_gradient(finite_gradient(ahead))
 
         def step(_: int, state: PyTree) -> PyTree:
             ahead, force = advance(*state)
@@ -115,7 +122,7 @@ class Lockstep(Kernel):
         particles, size = points.x.shape
         count = min(particles, max(256, 4 * len(pace.metric.basis)))
         sample = take(points, slice(0, particles // count * count, particles // count))
-        both = jnp.stack([sample.x, slope(sample)])
+        both = jnp.stack([sample.x, finite_gradient(sample)])
         x, score = rows = (both - jnp.mean(both, axis=1, keepdims=True)) / math.sqrt(count)
         variances = jnp.sum(rows**2, axis=1)
 

@@ -7,13 +7,12 @@ import jax
 import jax.numpy as jnp
 
 from jaxmcmc.core.arrays import PyTree, is_float
-from jaxmcmc.core.kernel import Kernel
 from jaxmcmc.core.random import Stream
 from jaxmcmc.core.struct import Struct, static
 from jaxmcmc.core.target import Target
+from jaxmcmc.core.transition import Transition
 from jaxmcmc.dist.law import Law
 from jaxmcmc.gibbs.conditionals import Exact
-from jaxmcmc.gibbs.sweep import innermost
 
 
 class Wide(Struct):
@@ -66,9 +65,11 @@ def tilt(target: Target, reference: Reference, value: PyTree) -> tuple[jax.Array
     return jnp.where(jnp.isfinite(lp) & ~jnp.isnan(ratio), ratio, -jnp.inf), lp
 
 
-def require_temperable(kernel: Kernel, target: Target, reference: Law | None, name: str) -> None:
+def require_temperable(
+    kernel: Transition, target: Target, reference: Law | None, name: str
+) -> None:
     target.require_density(name)
-    for inner, block in innermost(kernel, target):
+    for inner, block in kernel.innermost(target):
         if isinstance(inner, Exact):
             raise ValueError(
                 f"{name} cannot use the {type(inner).__name__} for {block.label}: it draws from "

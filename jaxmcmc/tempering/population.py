@@ -12,10 +12,10 @@ from jaxmcmc.core.arrays import PyTree, select, take
 from jaxmcmc.core.random import WARMING, Seed, Stream, chain_seeds, stream_in_loop
 from jaxmcmc.core.struct import Struct
 from jaxmcmc.core.target import Point
+from jaxmcmc.engine.batching import lanes
+from jaxmcmc.engine.job import Job
+from jaxmcmc.engine.phases import make_schedule, warm_up
 from jaxmcmc.results.problems import Problem, step_problems
-from jaxmcmc.sampling.batching import lanes
-from jaxmcmc.sampling.job import Job
-from jaxmcmc.sampling.phases import make_schedule, warm_up
 from jaxmcmc.tempering.lockstep import Lockstep
 from jaxmcmc.tracing.batching import in_batches
 

@@ -1,15 +1,16 @@
 """The state of one tempered chain, and what it has learnt about the evidence and its own travel."""
 
 from collections.abc import Iterator
-from typing import Any, ClassVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxmcmc.core.arrays import PyTree, namespace
-from jaxmcmc.core.kernel import Reporting
+from jaxmcmc.core.report import Reporter
 from jaxmcmc.core.struct import Struct
+from jaxmcmc.core.target import Point
 from jaxmcmc.modes.bridge import Bridge
 
 _ENOUGH_TRIPS = 3
@@ -35,7 +36,7 @@ class Ledger(Struct):
         return Ledger(*(a + b for a, b in zip(vars(self).values(), vars(other).values())))
 
 
-class Replicas(Reporting):
+class Replicas(Point):
     """`x` and `lp` are the coldest replica's. The figures need a chain axis, as in a `Result`."""
 
     values: PyTree = None
@@ -45,13 +46,6 @@ class Replicas(Reporting):
     ledger: Any = None
     unmoved: Any = None
     """Whether they are all still at the start."""
-
-    figures: ClassVar[tuple[str, ...]] = (
-        "log_evidence",
-        "log_evidence_error",
-        "round_trips",
-        "swap_rates",
-    )
 
     @property
     def round_trips(self) -> Any:
@@ -111,6 +105,25 @@ class Replicas(Reporting):
             f"between the reference and the target, and should make {_ENOUGH_TRIPS} each at "
             f"least. Modes may be missing, or have the wrong weights. {advice}",
         )
+
+
+class LadderReporter(Reporter):
+    inner: Reporter
+
+    def describe(self, tuning: Any) -> str:
+        return f"Tempering: {len(tuning.betas)} rungs"
+
+    def figures(self, points: Replicas) -> dict[str, Any]:
+        log_evidence, error = points._evidence()
+        return {
+            "log_evidence": log_evidence,
+            "log_evidence_error": error,
+            "round_trips": points.round_trips,
+            "swap_rates": points.swap_rates,
+        }
+
+    def problems(self, points: Replicas) -> Iterator[tuple[str, str]]:
+        return points.problems()
 
 
 def swap(gaps: jax.Array, tilts: jax.Array, log_uniforms: jax.Array) -> tuple[jax.Array, jax.Array]:

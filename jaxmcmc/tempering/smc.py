@@ -12,21 +12,23 @@ from jax import lax
 from jaxmcmc.core.arrays import PyTree, bytes_of, select, take
 from jaxmcmc.core.errors import checked_call
 from jaxmcmc.core.inputs import as_data, count, require_memory
-from jaxmcmc.core.kernel import Kernel, cast
 from jaxmcmc.core.random import STARTING, Seed, Stream, chain_seeds
 from jaxmcmc.core.struct import Struct, is_valid
 from jaxmcmc.core.target import Target
+from jaxmcmc.core.transition import cast
+from jaxmcmc.engine.job import Job, make_job
 from jaxmcmc.hmc.auto import Auto
 from jaxmcmc.importance.batches import batch_width
-from jaxmcmc.importance.result import ImportanceResult, fault_problems
 from jaxmcmc.importance.weigher import MAX_PROPOSALS, Weigher, blame_data, spoil, weighing
 from jaxmcmc.importance.weights import effective_size, normalise, resample, shuffled
+from jaxmcmc.kernels.base import Kernel
 from jaxmcmc.modes.atlas import Atlas
 from jaxmcmc.modes.bridge import optimal_bridge
 from jaxmcmc.modes.search import THOROUGH_SIZE, search, thorough_rays
+from jaxmcmc.results.particles import Findings, Particles, fault_problems
 from jaxmcmc.results.problems import Problem, warn
 from jaxmcmc.sampling.compiling import compiler_options
-from jaxmcmc.sampling.job import Job, make_job
+from jaxmcmc.sampling.default import or_default
 from jaxmcmc.tempering.evidence import PathEvidence
 from jaxmcmc.tempering.lockstep import Lockstep
 from jaxmcmc.tempering.path import require_temperable, tempered, tilt
@@ -41,7 +43,7 @@ _SIGHTINGS, _JUMP_TRIES = 384, 7
 _ENOUGH = 100
 
 
-class SMCResult(ImportanceResult):
+class SMCFindings(Findings):
     log_evidence_error: Any
     """A standard error. It cannot allow for mass that no particle reached."""
     stages: Any
@@ -56,14 +58,16 @@ class SMCResult(ImportanceResult):
     """Of the last stage."""
     valid_settings: Any
 
-    def report(self) -> str:
+    figures = ("log_evidence", "log_evidence_error", "stages", "ess")
+
+    def caption(self) -> str:
         return (
             f"log evidence {self.log_evidence:.4f} ± {self.log_evidence_error:.4f}, "
             f"{self.stages} stages"
         )
 
-    def own_problems(self) -> Iterator[Problem]:
-        particles = len(jax.tree.leaves(self.draws)[0])
+    def problems(self, draws: int) -> Iterator[Problem]:
+        particles = draws
         if not self.valid_settings:
             yield Problem("setting", "A setting of the kernel or of a constraint is out of range.")
         if not self.ess:
@@ -107,7 +111,7 @@ def smc(
     data: PyTree = None,
     constraints: PyTree = None,
     dtype: Any = None,
-) -> SMCResult:
+) -> Particles:
     """Lead draws of a proposal to the target in stages: weigh, resample and move.
 
     Works under `jit` and `vmap`.
@@ -131,7 +135,9 @@ def smc(
     settings = kernel, constraints
     with weighing(key, logdensity, proposal, data, dtype, settings) as (weigher, top_level):
         template, dtype = weigher.template, weigher.dtype
-        job = make_job(logdensity, template, kernel, as_data(data, dtype), constraints, dtype=dtype)
+        job = make_job(
+            logdensity, template, or_default(kernel), as_data(data, dtype), constraints, dtype=dtype
+        )
         if kernel is None and isinstance(job.kernel, Auto):
             job = job.replace(kernel=Lockstep())
         require_temperable(job.kernel, job.target, weigher.law, "smc")
@@ -162,12 +168,12 @@ class _Stage(Struct):
 
 
 @functools.cache
-def _program(**options: Any) -> Callable[..., SMCResult]:
+def _program(**options: Any) -> Callable[..., Particles]:
     """Only the top level can give the compiler options."""
     return jax.jit(shardwise(_smc), static_argnums=2, compiler_options=options or None)
 
 
-def _smc(job: Job, weigher: Weigher, particles: int) -> SMCResult:
+def _smc(job: Job, weigher: Weigher, particles: int) -> Particles:
     target, law, dtype = job.target, weigher.law, weigher.dtype
     numbers = jnp.arange(particles, dtype=jnp.int32)
     seeds = chain_seeds(weigher.seed, STARTING, MOST_STAGES + 3)
@@ -221,18 +227,20 @@ def _smc(job: Job, weigher: Weigher, particles: int) -> SMCResult:
         bridged = optimal_bridge(drawn, held, evidence[0], last.evidence.families)
         evidence = select(bridged[1] < evidence[1], bridged, evidence)
     valid = is_valid(law)
-    return SMCResult(
+    return Particles(
         spoil(take(values, shuffled(shuffling, particles)), (last.ess == 0) | ~valid),
-        jnp.where(last.ess > 0, evidence[0], -jnp.inf),
-        valid,
-        jnp.sqrt(evidence[1]),
-        last.number,
-        last.beta,
-        last.ess,
-        last.faults[0],
-        last.faults[1],
-        last.mixing,
-        is_valid(job),
+        SMCFindings(
+            jnp.where(last.ess > 0, evidence[0], -jnp.inf),
+            valid,
+            jnp.sqrt(evidence[1]),
+            last.number,
+            last.beta,
+            last.ess,
+            last.faults[0],
+            last.faults[1],
+            last.mixing,
+            is_valid(job),
+        ),
     )
 
 

@@ -1,6 +1,6 @@
 """Reasons to distrust a run, in words that say what to do next."""
 
-from jaxmcmc.results.problems.base import BlockFacts, Flags, Problem, SamplingWarning, warn
+from jaxmcmc.results.problems.base import Flags, Problem, SamplingWarning, warn
 from jaxmcmc.results.problems.faults import (
     find_problems,
     precision_problems,
@@ -10,7 +10,6 @@ from jaxmcmc.results.problems.faults import (
 from jaxmcmc.results.problems.mixing import mixing_problems, scores
 
 __all__ = [
-    "BlockFacts",
     "Flags",
     "Problem",
     "SamplingWarning",

@@ -3,8 +3,9 @@
 import inspect
 import warnings
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import Any
 
+from jaxmcmc.core.report import Reporter
 from jaxmcmc.core.struct import Struct, static
 
 FAR = 1e10
@@ -29,15 +30,6 @@ class Problem(str):
         return Problem, (self.kind, str(self))
 
 
-class BlockFacts(NamedTuple):
-    """What a report must know of one kernel in a sweep."""
-
-    name: str
-    """Empty outside `Gibbs`."""
-    fixed_steps: bool
-    """Whether the user chose the size of its steps."""
-
-
 class Flags(Struct):
     """Fixed-shape evidence that a run gathers, even under a trace."""
 
@@ -49,8 +41,7 @@ class Flags(Struct):
     improper: Any
     conditional_errors: dict[str, Any]
     steps: int = static()
-    blocks: tuple[BlockFacts, ...] = static(default=())
-    """In the order of the sweep."""
+    reporter: Reporter = Reporter()
 
     @property
     def acceptance(self) -> dict[str, Any]:

@@ -104,14 +104,10 @@ def _is_flat(flags: Flags, lp: np.ndarray | None) -> bool:
 
 
 def _advice(flags: Flags) -> str:
-    for block in (each.name for each in flags.blocks if each.fixed_steps):
-        rate, where = np.mean(flags.acceptance[block]), f" in block {block!r}" if block else ""
-        if rate > 0.9 or rate < 0.1:
-            fault, cure = ("small", "larger") if rate > 0.9 else ("large", "smaller")
-            return (
-                f"With {rate:.0%} of proposals accepted{where}, the steps look too {fault}: use a "
-                f"{cure} scale, or let mc.RandomWalk() tune it, or take more draws."
-            )
+    for block, reporter in flags.reporter.blocks.items():
+        where, rates = f" in block {block!r}" if block else "", flags.acceptance.get(block)
+        if rates is not None and (advice := reporter.advice(float(np.mean(rates)), where)):
+            return advice
     return MORE_DRAWS
 
 

@@ -15,27 +15,15 @@ import numpy as np
 
 from jaxmcmc.core.arrays import PyTree, is_traced, take
 from jaxmcmc.core.inputs import as_position
+from jaxmcmc.core.state import State
 from jaxmcmc.core.struct import static
 from jaxmcmc.results.problems import Problem, mixing_problems
-from jaxmcmc.results.result import Exportable, Result, State, require_one_run
+from jaxmcmc.results.result import Exportable, Result, require_one_run
 from jaxmcmc.results.storage.file import Contents, File, file_at, lock
 from jaxmcmc.results.storage.tables import Table
 from jaxmcmc.results.storage.trees import recast
 from jaxmcmc.results.summary import Summary, summarize
 from jaxmcmc.version import VERSION
-
-# What is kept of a result of `rejection`, `sir` or `smc`, where it has them.
-_FIGURES = (
-    "log_evidence",
-    "log_evidence_error",
-    "acceptance_rate",
-    "log_bound",
-    "bound_estimated",
-    "log_weights",
-    "ess",
-    "pareto_k",
-    "stages",
-)
 
 
 class Loaded(Result):
@@ -126,7 +114,7 @@ def _facts(result: Any) -> dict[str, Any]:
 
 
 def _contents_without_chains(result: Any, tables: dict[str, Table]) -> Contents:
-    figures = {name: getattr(result, name) for name in _FIGURES if hasattr(result, name)}
+    figures = result.figures
     return Contents(_facts(result) | {"chains": False}, {"report": {"figures": figures}}, tables)
 
 

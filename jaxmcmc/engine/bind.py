@@ -9,14 +9,14 @@ import jax.numpy as jnp
 
 from jaxmcmc.core.arrays import PyTree, is_traced, take, template_of
 from jaxmcmc.core.inputs import as_data, as_position
-from jaxmcmc.core.kernel import Info, Kernel
 from jaxmcmc.core.random import SAMPLING, WARMING, Seed, Stream, chain_seeds, seed_of
+from jaxmcmc.core.state import State
 from jaxmcmc.core.struct import is_valid
-from jaxmcmc.results.result import State
+from jaxmcmc.core.transition import Info, Transition
+from jaxmcmc.engine.job import Job, make_job
+from jaxmcmc.engine.phases import Schedule, make_schedule, warm_up
+from jaxmcmc.engine.starts import Footing, begin, fit_tuning, require_footing
 from jaxmcmc.results.storage.trees import has_records
-from jaxmcmc.sampling.job import Job, make_job
-from jaxmcmc.sampling.phases import Schedule, make_schedule, warm_up
-from jaxmcmc.sampling.starts import Footing, begin, fit_tuning, require_footing
 from jaxmcmc.tracing.sharding import shardwise
 
 
@@ -25,7 +25,7 @@ class Sampler:
 
     def __init__(
         self,
-        kernel: Kernel,
+        kernel: Transition,
         logdensity: Callable[..., Any] | None,
         data: PyTree,
         constraints: PyTree,

@@ -9,29 +9,49 @@ import jax
 import numpy as np
 
 from jaxmcmc.core.arrays import PyTree, is_traced, take
+from jaxmcmc.core.struct import Struct
 from jaxmcmc.results.problems import Problem, precision_problems
 from jaxmcmc.results.result import Exportable, require_one_run
 from jaxmcmc.results.summary import Summary, summarize
 
 
-class ImportanceResult(Exportable):
-    """Equally weighted draws and the evidence. A pytree, so it can leave `jit` and `vmap`."""
+class Findings(Struct):
+    """What a sampler without chains learnt as it ran. The methods see one run, on the host."""
 
-    draws: PyTree
-    """Arranged like one draw of the proposal, with one leading axis."""
     log_evidence: Any
     """The log of the integral of exp(logdensity)."""
     valid_proposal: Any
 
+    figures: ClassVar[tuple[str, ...]] = ("log_evidence",)
+    """The attributes that the result offers as its own, and saves."""
+
+    def problems(self, draws: int) -> Iterator[Problem]:
+        """Those that are particular to the sampler, given the number of draws."""
+        raise NotImplementedError
+
+    def caption(self) -> str:
+        """The figures in one line."""
+        raise NotImplementedError
+
+
+class Particles(Exportable):
+    """What `rejection`, `sir` and `smc` return. A pytree, so it can leave `jit` and `vmap`."""
+
+    draws: PyTree
+    """Equally weighted, and arranged like one draw of the proposal, with one leading axis."""
+    findings: Findings
+
     has_chains: ClassVar[bool] = False
 
-    def own_problems(self) -> Iterator[Problem]:
-        """Those that are particular to the sampler, for one run on the host."""
-        raise NotImplementedError
+    @property
+    def figures(self) -> dict[str, Any]:
+        """The sampler's own figures by name. Each is also an attribute."""
+        return {name: getattr(self.findings, name) for name in self.findings.figures}
 
-    def report(self) -> str:
-        """The sampler's own figures, for one run on the host."""
-        raise NotImplementedError
+    def __getattr__(self, name: str) -> Any:
+        if "findings" in vars(self) and name in self.findings.figures:
+            return getattr(self.findings, name)
+        return object.__getattribute__(self, name)
 
     @functools.cached_property
     def problems(self) -> tuple[Problem, ...]:
@@ -43,33 +63,29 @@ class ImportanceResult(Exportable):
         return tuple(found)
 
     def _find_problems(self) -> Iterator[Problem]:
-        if not self.valid_proposal:
+        if not self.findings.valid_proposal:
             yield Problem("setting", "A parameter of the proposal is out of range.")
             return
         rounding = np.finfo(self.log_evidence.dtype).eps * abs(self.log_evidence)
         yield from precision_problems(take(self.draws, None), rounding)
-        yield from self.own_problems()
+        yield from self.findings.problems(len(jax.tree.leaves(self.draws)[0]))
 
     def summary(self) -> Summary:
         """A table of means and quantiles, above the sampler's own figures."""
         run = self._on_host("summary()")
         require_one_run(run)
-        return _Captioned(summarize(run.draws, chains=False), run.report())
+        return _Captioned(summarize(run.draws, chains=False), run.findings.caption())
 
     def _on_host(self, name: str) -> Any:
         if is_traced(self):
             raise TypeError(f"{name} is read on the host. Return the result from jit first.")
         return jax.tree.map(np.asarray, self)
 
-    def __init_subclass__(cls) -> None:
-        cls.__repr__ = ImportanceResult._describe  # type: ignore[method-assign, assignment]
-        super().__init_subclass__()
-
-    def _describe(self) -> str:
+    def __repr__(self) -> str:
         text = f"draws: {jax.tree.map(np.shape, self.draws)}"
         if isinstance(self.log_evidence, np.floating):
-            text += f"; {self.report()}"
-        return f"{type(self).__name__}({text})"
+            text += f"; {self.findings.caption()}"
+        return f"Particles({text})"
 
 
 class _Captioned(Summary):

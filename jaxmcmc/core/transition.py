@@ -1,6 +1,6 @@
 """The kernel protocol, and the one accept step."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, ClassVar
 
 import jax
@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from jaxmcmc.core.arrays import PyTree, branch, is_float, select
 from jaxmcmc.core.random import Stream
+from jaxmcmc.core.report import Reporter
 from jaxmcmc.core.struct import Struct, static
 from jaxmcmc.core.target import Point, Target
 
@@ -28,18 +29,7 @@ class Info(Struct):
     """For a Gibbs sweep, the same for each block."""
 
 
-class Reporting(Point):
-    """A point that keeps its own record of the sampling, which a `Result` then shows."""
-
-    figures: ClassVar[tuple[str, ...]] = ()
-    """Attributes that a `Result` offers as its own. They see arrays with a chain axis."""
-
-    def problems(self) -> Iterator[tuple[str, str]]:
-        """The kind and message of each, for the chains of one run on the host."""
-        return iter(())
-
-
-class Agenda(Struct):
+class WarmupSchedule(Struct):
     """The outline of a warm-up."""
 
     total: jax.Array
@@ -63,7 +53,7 @@ class Window(Struct):
     total: jax.Array
 
 
-class Kernel(Struct):
+class Transition(Struct):
     """A Markov transition: settings alone, with no target. Subclasses must define `move`.
 
     `point.x` is one unconstrained vector, whatever the position's structure and constraints.
@@ -75,6 +65,9 @@ class Kernel(Struct):
     """Whether a step's work varies so much that a CPU should take the chains one by one."""
     in_step: ClassVar[bool] = False
     """Whether, though ragged, most chains do the same work, so that many make a good batch."""
+
+    uses_density: ClassVar[bool] = True
+    """False for a draw from a conditional that the user wrote."""
 
     @property
     def runs_user_code(self) -> bool:
@@ -109,9 +102,17 @@ class Kernel(Struct):
 
     def tuner(self, target: Target) -> Tuner | None:
         """What runs the warm-up; None if there is nothing to learn."""
-        return None if type(self).adapt is Kernel.adapt else Tuner(self)
+        return None if type(self).adapt is Transition.adapt else Tuner(self)
 
-    def prepare(self, target: Target, data: PyTree) -> Kernel:
+    def reporter(self, target: Target) -> Reporter:
+        """What a result says of this kernel."""
+        return Reporter()
+
+    def innermost(self, target: Target) -> Iterator[tuple[Transition, Target]]:
+        """The kernels that do the moving, with their targets, through any Gibbs sweeps."""
+        yield self, target
+
+    def prepare(self, target: Target, data: PyTree) -> Transition:
         """Fit the settings to the target's shapes, and stage the user's functions."""
         return self
 
@@ -142,30 +143,6 @@ class Kernel(Struct):
             return moved
         return select(jnp.any(after.x != before.x), moved, value)
 
-    def bind(
-        self,
-        logdensity: Callable[..., Any] | None,
-        data: PyTree = None,
-        constraints: PyTree = None,
-    ) -> Any:
-        """A `Sampler` with `init`, `warmup`, `step` and `refresh`, for loops of your own."""
-        from jaxmcmc.sampling.bind import Sampler  # the one import that points upward
-
-        return Sampler(self, logdensity, data, constraints)
-
-
-class NaturalKernel(Kernel):
-    """A kernel whose `point.x` is the natural value itself, which may hold integers."""
-
-    def check(self, target: Target) -> None:
-        target.require_density(type(self).__name__)
-
-    def locate(self, target: Target, value: PyTree, lp: Any = None) -> Point:
-        return Point(value, target.lp(value) if lp is None else lp)
-
-    def value(self, target: Target, x: PyTree) -> PyTree:
-        return x
-
 
 class Tuner(Struct):
     """Warm-up as rounds: chains `explore` apart, then `pool` what they saw.
@@ -175,7 +152,7 @@ class Tuner(Struct):
     and pools with its `adapt`.
     """
 
-    kernel: Kernel
+    kernel: Transition
     stops_early: ClassVar[bool] = False
     """Whether the default warm-up ends once `settled` says so."""
 
@@ -186,7 +163,7 @@ class Tuner(Struct):
     def round_length(self, target: Target) -> int:
         return 50
 
-    def start(self, target: Target, tuning: PyTree, agenda: Agenda) -> PyTree:
+    def start(self, target: Target, tuning: PyTree, schedule: WarmupSchedule) -> PyTree:
         """The first `shared`."""
         return tuning
 
@@ -250,9 +227,9 @@ def cast(value: PyTree, target: Target) -> PyTree:
 
 
 def require_kernel(kernel: Any, name: str) -> None:
-    if isinstance(kernel, type) and issubclass(kernel, Kernel):
+    if isinstance(kernel, type) and issubclass(kernel, Transition):
         raise TypeError(f"{name} is a class; call it: {kernel.__name__}(...).")
-    if not isinstance(kernel, Kernel):
+    if not isinstance(kernel, Transition):
         raise TypeError(
             f"{name} must be a kernel, such as mc.RandomWalk() or mc.Conditional(fn); "
             f"got {kernel!r}."

@@ -18,14 +18,15 @@ from jaxmcmc.core.arrays import (
     template_of,
 )
 from jaxmcmc.core.inputs import as_position, count, list_shape, nan_in, require_memory, under_trace
-from jaxmcmc.core.kernel import Kernel
 from jaxmcmc.core.random import STARTING, Seed, chain_seeds, key_of
+from jaxmcmc.core.state import State
 from jaxmcmc.core.struct import Struct
 from jaxmcmc.core.target import Point
+from jaxmcmc.core.transition import Transition
 from jaxmcmc.dist.law import key_template
-from jaxmcmc.results.result import Result, State
+from jaxmcmc.engine.job import Job
+from jaxmcmc.results.result import Result
 from jaxmcmc.results.storage.trees import recast, same_layout
-from jaxmcmc.sampling.job import Job
 from jaxmcmc.tracing.indexing import looks_up, require_indices_in_range
 from jaxmcmc.tracing.sharding import shardwise
 from jaxmcmc.tracing.staging import Staged, stage
@@ -88,7 +89,7 @@ def read_init(init: Any, chains: int | None, seed: Seed) -> Starts:
     wanted = 4 if chains is None else count(chains, "chains")
     if isinstance(init, Result):
         raise TypeError("To go on from an earlier run, pass result.state as init.")
-    if isinstance(init, Kernel):
+    if isinstance(init, Transition):
         raise TypeError("init is a kernel. The starting position comes before the kernel.")
     if isinstance(init, State) and len(init.batch_shape) > 1:
         raise ValueError("This state holds a batch of runs. Go on with mc.run under jax.vmap.")

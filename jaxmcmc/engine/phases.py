@@ -9,14 +9,14 @@ import numpy as np
 
 from jaxmcmc.core.arrays import PyTree, repeat, take, zeros_of
 from jaxmcmc.core.inputs import count
-from jaxmcmc.core.kernel import WARMUP, Agenda, Info, Window
 from jaxmcmc.core.random import MAX_STEPS, Seed
 from jaxmcmc.core.struct import Struct
 from jaxmcmc.core.target import Point
-from jaxmcmc.sampling.batching import over_chains
-from jaxmcmc.sampling.job import Job
-from jaxmcmc.sampling.loop import Routine, advance, block_length
-from jaxmcmc.sampling.starts import Footing, begin
+from jaxmcmc.core.transition import WARMUP, Info, WarmupSchedule, Window
+from jaxmcmc.engine.batching import over_chains
+from jaxmcmc.engine.job import Job
+from jaxmcmc.engine.loop import Routine, advance, block_length
+from jaxmcmc.engine.starts import Footing, begin
 
 _WINDOW_NUMBERS = 2**20
 
@@ -113,7 +113,7 @@ def start_warmup(
     chains, total = len(places[0]), jnp.asarray(total, jnp.int32)
     together = jnp.stack([jnp.all(x == x[:1]) for x in places]).all() & (chains > 1)
     shared = job.tuner.start(
-        job.target, tuning, Agenda(total, jnp.asarray(flexible), together, chains, length)
+        job.target, tuning, WarmupSchedule(total, jnp.asarray(flexible), together, chains, length)
     )
     return Warmup(
         shared, (points, repeat(job.tuner.scratch(job.target, shared), chains)), 0 * total, total

@@ -16,10 +16,10 @@ from jax import lax
 
 from jaxmcmc.core.arrays import PyTree, select, size_of, take, template_of, zeros_of
 from jaxmcmc.core.backend import on_cpu
-from jaxmcmc.core.kernel import Info
 from jaxmcmc.core.random import Seed, Stream
-from jaxmcmc.sampling.batching import lanes, over_chains
-from jaxmcmc.sampling.job import Job
+from jaxmcmc.core.transition import Info
+from jaxmcmc.engine.batching import lanes, over_chains
+from jaxmcmc.engine.job import Job
 from jaxmcmc.tracing.staging import stage
 
 _COMMON = (np.uint32(0x243F6A88), np.uint32(0x85A308D3))  # any fixed seed serves

@@ -1,7 +1,7 @@
 """A kernel and a target, checked and fitted to each other."""
 
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,24 +10,23 @@ import numpy as np
 from jaxmcmc.constraints import Constraint, Integer, real
 from jaxmcmc.core.arrays import PyTree, default_float, default_int, is_float, is_traced, namespace
 from jaxmcmc.core.inputs import stage_density
-from jaxmcmc.core.kernel import Kernel, Tuner, require_kernel
 from jaxmcmc.core.names import named_leaves, path_name
 from jaxmcmc.core.struct import Struct
 from jaxmcmc.core.target import Leaf, Part, Target
-from jaxmcmc.gibbs.conditionals import Exact
-from jaxmcmc.gibbs.plan import make_plan
-from jaxmcmc.gibbs.sweep import Gibbs, innermost
-from jaxmcmc.hmc.auto import Auto
-from jaxmcmc.kernels.metropolis import MetropolisHastings
-from jaxmcmc.kernels.walk import RandomWalk
-from jaxmcmc.results.problems import BlockFacts
+from jaxmcmc.core.transition import Transition, Tuner, require_kernel
 from jaxmcmc.tracing.staging import Staged, stage, traces_in
+
+
+class Default(NamedTuple):
+    """In place of a kernel: the rule that picks one, once the density is staged."""
+
+    choose: Callable[[Target], Transition]
 
 
 class Job(Struct):
     """Everything that a compiled program reads. Its structure identifies that program."""
 
-    kernel: Kernel
+    kernel: Transition
     target: Target
     keep: Staged | None = None
 
@@ -36,21 +35,17 @@ class Job(Struct):
         return self.kernel.tuner(self.target)
 
     @property
-    def kernels(self) -> list[Kernel]:
+    def kernels(self) -> list[Transition]:
         """The kernel itself, or each block of a sweep."""
-        return [kernel for kernel, _ in innermost(self.kernel, self.target)]
+        return [kernel for kernel, _ in self.kernel.innermost(self.target)]
 
     @property
     def uses_density(self) -> bool:
-        return not all(isinstance(kernel, Exact) for kernel in self.kernels)
+        return any(kernel.uses_density for kernel in self.kernels)
 
     @property
     def ragged(self) -> bool:
         return any(kernel.ragged for kernel in self.kernels)
-
-    @property
-    def blocks(self) -> tuple[BlockFacts, ...]:
-        return tuple(_blocks(self.kernel, self.target, ""))
 
     @property
     def work(self) -> int:
@@ -60,7 +55,7 @@ class Job(Struct):
     @property
     def evaluations(self) -> int:
         """Of the density, in one step of the costliest kernel."""
-        return max(each.evaluations(block) for each, block in innermost(self.kernel, self.target))
+        return max(each.evaluations(block) for each, block in self.kernel.innermost(self.target))
 
     @property
     def kept_template(self) -> PyTree:
@@ -86,19 +81,10 @@ class Job(Struct):
         return jax.tree.unflatten(structure, map(convert, self.target.leaves, leaves))
 
 
-def _blocks(kernel: Kernel, target: Target, name: str) -> Iterator[BlockFacts]:
-    if isinstance(kernel, Gibbs):
-        for label, (inner, block) in zip(kernel.labels, kernel.blocks(target)):
-            yield from _blocks(inner, block, f"{name}.{label}" if name else label)
-    else:
-        walks = isinstance(kernel, RandomWalk | MetropolisHastings)
-        yield BlockFacts(name, walks and kernel.tuner(target) is None)
-
-
 def make_job(
     logdensity: Callable[..., Any] | None,
     template: PyTree,
-    kernel: Kernel | None,
+    kernel: Transition | Default,
     data: PyTree,
     constraints: PyTree,
     keep: Callable[[PyTree], PyTree] | None = None,
@@ -106,11 +92,10 @@ def make_job(
 ) -> Job:
     """Trace the user's functions for positions like `template`, whose floats set the dtype."""
     target = bare_target(template, constraints, dtype)
-    if kernel is None and _declared_integers(target):
+    if isinstance(kernel, Default):
         target = as_declared(target, logdensity, data)
-        kernel = make_plan(target).prepare(target, data)
+        kernel = kernel.choose(target).prepare(target, data)
     else:
-        kernel = Auto() if kernel is None else kernel
         require_kernel(kernel, "kernel")
         kernel, target = _settle_dtypes(kernel, target, data)
         target = _with_density(target, logdensity, data)
@@ -184,12 +169,12 @@ def _match_constraints(constraints: PyTree, target: Target) -> tuple[Constraint,
     return tuple(matched)
 
 
-def _settle_dtypes(kernel: Kernel, target: Target, data: PyTree) -> tuple[Kernel, Target]:
+def _settle_dtypes(kernel: Transition, target: Target, data: PyTree) -> tuple[Transition, Target]:
     """A leaf is discrete if it is declared so, or if its block draws integers."""
     declared = _declared_integers(target)
     free = {i for i, c in enumerate(target.constraints) if type(c) is Constraint}
 
-    def prepare(discrete: set[int]) -> tuple[Kernel, Target]:
+    def prepare(discrete: set[int]) -> tuple[Transition, Target]:
         retyped = _retyped(target, discrete)
         return kernel.prepare(retyped, data), retyped
 
