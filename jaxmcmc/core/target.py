@@ -177,7 +177,40 @@ class Target(Struct):
             known = ", ".join(map(repr, list(found)[:12])) + (", ..." if len(found) > 12 else "")
             hint = f"Did you mean {close[0]!r}?" if close else f"It has {known}."
             raise ValueError(f"{where} names {name!r}, which is not in the position. {hint}")
-        return found[name]
+        if len(found[name]) > 1:
+            raise ValueError(
+                f"{where} names {name!r}, which is the dotted path of {len(found[name])} parts of "
+                "the position. Rename the key that has a dot in it."
+            )
+        return found[name][0]
+
+    def constrained(self, constraints: PyTree) -> Target:
+        """With the user's `constraints`: one for all leaves, or a pytree that names some."""
+        matched, arrays = list(self.constraints), {leaf.name for leaf in self.leaves}
+        given = jax.tree.leaves_with_path(constraints, lambda node: isinstance(node, Constraint))
+        for path, constraint in given:
+            if not isinstance(constraint, Constraint):
+                raise TypeError(
+                    "constraints must come from mc.constraints, such as mc.constraints.positive or "
+                    f"mc.constraints.interval(0, 1); got {constraint!r}."
+                )
+            is_element = path and isinstance(path[-1], jax.tree_util.SequenceKey)
+            if is_element and path_name(path[:-1]) in arrays:
+                raise ValueError(
+                    f"A constraint covers the whole of the array {path_name(path[:-1])!r}. To "
+                    "constrain some of its elements, make the position a dict with a key for them."
+                )
+            indices = self.find(path_name(path), "constraints") if path else self.whole.indices
+            for index in jax.tree.leaves(indices):
+                leaf, matched[index] = self.leaves[index], constraint
+                if not constraint.fits(leaf.shape):
+                    raise ValueError(
+                        f"{leaf.name!r} has shape {leaf.shape}, which does not suit its "
+                        f"{type(constraint).__name__} constraint."
+                        + " Start a vector from an array, not a list."
+                        * leaf.name[-1:].isdigit()
+                    )
+        return self.replace(constraints=tuple(matched))
 
     def require_density(self, kernel: str) -> None:
         if self.density is None:
@@ -228,12 +261,13 @@ def _by_leaf(batches: list[_Batch], results: Sequence[jax.Array]) -> list[jax.Ar
 
 
 @functools.lru_cache(32)
-def _names_in(part: Part) -> dict[str, PyTree]:
-    found: dict[str, PyTree] = {}
+def _names_in(part: Part) -> dict[str, list[PyTree]]:
+    """The subtrees of indices that go by each name. A key with a dot in it can make that two."""
+    found: dict[str, list[PyTree]] = {}
 
     def visit(path: tuple[Any, ...], node: PyTree) -> bool:
         if path or isinstance(node, int):
-            found[path_name(path)] = node
+            found.setdefault(path_name(path), []).append(node)
         return False
 
     indices = part.structure.unflatten(part.indices)

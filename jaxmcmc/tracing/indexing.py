@@ -1,5 +1,6 @@
 """Catching an index past the end of an array, where JAX silently reads the last element."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -7,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import JaxprEqn, Literal
 
-from jaxmcmc.core.arrays import PyTree, is_float
+from jaxmcmc.constraints import Constraint, Integer
+from jaxmcmc.core.arrays import PyTree, is_float, is_traced
 from jaxmcmc.tracing.staging import Staged
 
 
@@ -16,8 +18,28 @@ def looks_up(density: Staged) -> bool:
     return any(map(_is_lookup, density.trace.jaxpr.eqns))
 
 
-def require_indices_in_range(density: Staged, position: PyTree) -> None:
-    """Raise if the density at `position` depends on such a read. One that is masked is harmless."""
+def require_indices_in_range(
+    density: Staged, position: PyTree, constraints: Sequence[Constraint] = ()
+) -> None:
+    """Raise if the density depends on such a read. One that is masked is harmless.
+
+    `position` is one position, and `constraints` has an entry for each of its leaves, or none.
+    """
+    if not looks_up(density) or is_traced((density, position, constraints, jax.device_put(0))):
+        return
+
+    def highest(constraint: Constraint, x: Any) -> Any:
+        if isinstance(constraint, Integer) and constraint.high is not None:
+            return np.broadcast_to(constraint.high, x.shape).astype(x.dtype)
+        return x
+
+    leaves, structure = jax.tree.flatten(position)
+    _require_at(density, position)
+    if constraints:
+        _require_at(density, jax.tree.unflatten(structure, map(highest, constraints, leaves)))
+
+
+def _require_at(density: Staged, position: PyTree) -> None:
     for low, high, length in np.reshape(np.asarray(_ranges(density, position)), (-1, 3)):
         if low < 0 or high >= length:
             plain, spoilt = (np.asarray(_lp(density, position, spoil)) for spoil in (False, True))
