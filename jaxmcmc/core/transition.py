@@ -132,6 +132,10 @@ class Transition(Struct):
             return target.evaluate(x, gradient=True)
         return Point(x, target.lp(value) if lp is None else lp, target.constrain(x)[1])
 
+    def restore(self, target: Target, point: Point, earlier: Point) -> Point:
+        """`point`, just located, with whatever else the chain carries over from an earlier run."""
+        return point
+
     def value(self, target: Target, x: PyTree) -> PyTree:
         """The natural value at a point's `x`."""
         return target.constrain(x)[0]

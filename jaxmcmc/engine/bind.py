@@ -15,7 +15,7 @@ from jaxmcmc.core.struct import is_valid
 from jaxmcmc.core.transition import Info, Transition
 from jaxmcmc.engine.job import Job, make_job
 from jaxmcmc.engine.phases import Schedule, make_schedule, warm_up
-from jaxmcmc.engine.starts import Footing, begin, fit_tuning, require_footing
+from jaxmcmc.engine.starts import Footing, begin, fit_points, fit_tuning, require_footing
 from jaxmcmc.results.storage.trees import has_records
 from jaxmcmc.tracing.sharding import shardwise
 
@@ -37,11 +37,11 @@ class Sampler:
     def init(self, key: jax.Array, position: PyTree) -> State:
         """An untuned state at `position`."""
         seed_of(key)
-        return self._locate(position, None)
+        return self._locate(position, None, None)
 
     def refresh(self, state: State) -> State:
         """`state` with its cached values recomputed: after new data, an edit, or `mc.load`."""
-        return self._locate(_one_chain(state).position, state.tuning)
+        return self._locate(_one_chain(state).position, state.tuning, state.point)
 
     def warmup(self, key: jax.Array, state: State, steps: int | None = None) -> State:
         """Tune on this one chain, for `steps` or the kernel's default number of steps."""
@@ -52,13 +52,13 @@ class Sampler:
         """One transition, with the tuning held fixed."""
         return _step(self._job(_one_chain(state).position), seed_of(key), state)
 
-    def _locate(self, position: PyTree, tuning: PyTree) -> State:
+    def _locate(self, position: PyTree, tuning: PyTree, earlier: PyTree) -> State:
         position = as_position(position)
         job = self._job(position)
         position = job.conform(position)
         if has_records(tuning):  # it was loaded from a file
             tuning, _ = fit_tuning(job, tuning)
-        state, footing = _begin(job, position, tuning)
+        state, footing = _begin(job, position, tuning, fit_points(job, earlier))
         if not is_traced(footing):
             require_footing(job, take(footing, None), take(position, None), self.data)
         return state
@@ -87,8 +87,8 @@ def _one_chain(state: Any) -> State:
 
 @jax.jit
 @shardwise
-def _begin(job: Job, position: PyTree, tuning: PyTree) -> tuple[State, Footing]:
-    point, footing = begin(job, position)
+def _begin(job: Job, position: PyTree, tuning: PyTree, earlier: PyTree) -> tuple[State, Footing]:
+    point, footing = begin(job, position, earlier)
     tuning = job.kernel.init(job.target) if tuning is None else tuning
     return State(position, point, tuning, footing.sound & is_valid(job)), footing
 

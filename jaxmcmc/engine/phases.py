@@ -61,8 +61,10 @@ def make_schedule(
     return Schedule(chains, draws, thin, warmup, length, flexible)
 
 
-def begin_chains(job: Job, positions: PyTree) -> tuple[Point, Footing]:
-    return over_chains(job, functools.partial(begin, job))(positions)
+def begin_chains(
+    job: Job, positions: PyTree, earlier: Point | None = None
+) -> tuple[Point, Footing]:
+    return over_chains(job, functools.partial(begin, job))(positions, earlier)
 
 
 def sampling(job: Job, tuning: PyTree) -> Routine:

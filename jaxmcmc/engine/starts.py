@@ -43,6 +43,8 @@ class Starts(NamedTuple):
     """With a leading chain axis."""
     tuning: PyTree
     resumed: bool
+    earlier: Point | None = None
+    """The chains' points in the state that they go on from."""
 
     @property
     def chains(self) -> int:
@@ -57,7 +59,8 @@ class Starts(NamedTuple):
         positions = job.conform(self.positions)
         _check_indices(job, positions)
         tuning, fits = fit_tuning(job, self.tuning) if self.resumed else (None, False)
-        return Starts(positions, tuning, fits)
+        earlier = fit_points(job, self.earlier, (self.chains,)) if fits else None
+        return Starts(positions, tuning, fits, earlier)
 
 
 def _check_indices(job: Job, positions: PyTree) -> None:
@@ -85,6 +88,17 @@ def fit_tuning(job: Job, tuning: PyTree) -> tuple[PyTree, bool]:
     return jax.tree.map(_like, recast(tuning, needed), needed), True
 
 
+def fit_points(job: Job, points: PyTree, leading: tuple[int, ...] = ()) -> Point | None:
+    """Earlier points as the job's kernel takes them; None if it has no use for them."""
+    if type(job.kernel).restore is Transition.restore:
+        return None
+    point = jax.eval_shape(lambda job, x: begin(job, x)[0], job, job.target.template)
+    needed = jax.tree.map(lambda x: jax.ShapeDtypeStruct((*leading, *x.shape), x.dtype), point)
+    if not same_layout(needed, points):
+        return None
+    return jax.tree.map(lambda x, like: as_array(x, like.dtype), recast(points, needed), needed)
+
+
 def read_init(init: Any, chains: int | None, seed: Seed) -> Starts:
     wanted = 4 if chains is None else count(chains, "chains")
     if isinstance(init, Result):
@@ -94,10 +108,15 @@ def read_init(init: Any, chains: int | None, seed: Seed) -> Starts:
     if isinstance(init, State) and len(init.batch_shape) > 1:
         raise ValueError("This state holds a batch of runs. Go on with mc.run under jax.vmap.")
     if isinstance(init, State) and not init.batch_shape:
-        return Starts(repeat(as_position(init.position), wanted), init.tuning, True)
+        return Starts(
+            repeat(as_position(init.position), wanted),
+            init.tuning,
+            True,
+            repeat(init.point, wanted),
+        )
     if isinstance(init, State):
         positions = _stacked(init.position, chains)
-        return Starts(positions, take(init.tuning, 0), True)
+        return Starts(positions, take(init.tuning, 0), True, init.point)
     if isinstance(init, per_chain):
         return Starts(_stacked(init.stacked, chains), None, False)
     if _is_function(init):
@@ -158,11 +177,13 @@ class Footing(Struct):
         return self.inside.all(axis=-1) & (abs(self.lp) < np.inf) & self.has_gradient
 
 
-def begin(job: Job, position: PyTree) -> tuple[Point, Footing]:
+def begin(job: Job, position: PyTree, earlier: Point | None = None) -> tuple[Point, Footing]:
     """One chain's first point."""
     target = job.target
     lp = jnp.zeros((), target.dtype) if target.density is None else target.lp(position)
     point = job.kernel.locate(target, position, lp)
+    if earlier is not None:
+        point = job.kernel.restore(target, point, earlier)
     slope = point.gradient if job.kernel.uses_gradient else jnp.zeros(())
     inside = jnp.stack(target.inside(position))
     lp = jnp.where(inside.all(), lp, -jnp.inf)

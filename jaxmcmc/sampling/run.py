@@ -57,7 +57,7 @@ def run(
     job = make_job(logdensity, starts.template, or_default(kernel), data, constraints, keep)
     starts = starts.fit(job)
     schedule = make_schedule(job, starts.chains, draws, thin, warmup, starts.resumed)
-    points, footing = _begin(job, starts.positions)
+    points, footing = _begin(job, starts.positions, starts.earlier)
     if not is_traced(footing):
         require_footing(job, footing, starts.positions, data)
     return _run(job, schedule, seed, points, footing, starts.tuning)

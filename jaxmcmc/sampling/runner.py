@@ -13,6 +13,7 @@ from jaxmcmc.core.inputs import nan_in
 from jaxmcmc.core.random import CHECKING, MAX_STEPS, chain_seeds
 from jaxmcmc.core.state import State
 from jaxmcmc.core.target import Point
+from jaxmcmc.engine.phases import begin_chains
 from jaxmcmc.engine.starts import Starts, require_footing
 from jaxmcmc.results.problems import Problem, wrong_conditionals
 from jaxmcmc.results.result import Result
@@ -69,6 +70,8 @@ class Runner:
     def _begin(self, starts: Starts, data: PyTree) -> tuple[Place, np.ndarray]:
         stepper = self.stepper
         points, footing, untuned = stepper.programs.begin(stepper.leaves, starts.positions)
+        if starts.earlier is not None:
+            points = jax.jit(begin_chains)(self.job, starts.positions, starts.earlier)[0]
         groups = stepper.groups.split(jax.tree.map(np.asarray, points))
         tuning = jax.device_put(starts.tuning) if starts.resumed else untuned
         require_footing(self.job, footing, starts.positions, data)
