@@ -1,70 +1,76 @@
-"""A result as ArviZ's own container: a DataTree in ArviZ 1, and InferenceData before that."""
+"""Draws as the DataTree that ArviZ reads."""
 
 import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+lazy import xarray
 
-from jaxmcmc.core.arrays import PyTree, take
+from jaxmcmc.core.arrays import PyTree
 from jaxmcmc.core.names import named_leaves
-from jaxmcmc.results.result import require_one_run
 from jaxmcmc.version import VERSION
 
+type Dims = Mapping[str, Sequence[str | None]]
+
 _SAMPLE_DIMS = ["chain", "draw"]
+_ATTRIBUTES = {
+    "inference_library": "jaxmcmc",
+    "inference_library_version": VERSION,
+    "sample_dims": _SAMPLE_DIMS,
+}
 
 
 def to_arviz(
-    result: Any, dims: Mapping[str, Sequence[str | None]], coords: Mapping[str, Any]
-) -> Any:
+    draws: PyTree,
+    stats: Mapping[str, Any] | None,
+    warmup_draws: PyTree,
+    dims: Dims | None,
+    coords: Mapping[str, Any] | None,
+) -> xarray.DataTree:
+    """Every array has leading (chain, draw) axes. All but `draws` may be None."""
     try:
-        import arviz
-        import xarray
+        from_groups = xarray.DataTree.from_dict
     except ImportError as error:
         raise ImportError("to_arviz() needs ArviZ: pip install arviz") from error
 
-    require_one_run(result)
-    draws = result.draws if result.has_chains else take(result.draws, None)  # as one chain
-    names = [name for name, _ in named_leaves(draws)]
-    if unknown := [name for name in dims if name not in names]:
-        raise ValueError(f"dims names {unknown[0]!r}, but the draws are {names[:12]}.")
-    used = {
-        *_SAMPLE_DIMS,
-        *(axis for name, x in named_leaves(draws) for axis in _axes(name, x, dims)),
-    }
+    dims, coords = dims or {}, coords or {}
+    _check_names(draws, dims, coords)
+    labels = {_legal(name): np.asarray(values) for name, values in coords.items()}
+    groups = {"posterior": _dataset(draws, dims, labels)}
+    if stats:
+        groups["sample_stats"] = _dataset(_with_divergences(dict(stats)), {}, labels)
+    if warmup_draws is not None:
+        labels.pop("draw", None)
+        groups["warmup_posterior"] = _dataset(warmup_draws, dims, labels)
+    return from_groups(groups)
+
+
+def _check_names(draws: PyTree, dims: Dims, coords: Mapping[str, Any]) -> None:
+    leaves = dict(named_leaves(draws))
+    if unknown := [name for name in dims if name not in leaves]:
+        raise ValueError(f"dims names {unknown[0]!r}, but the draws are {list(leaves)[:12]}.")
+    used = {axis for name, x in leaves.items() for axis in _axes(name, x, dims)}
     if unknown := [name for name in coords if _legal(name) not in used]:
         raise ValueError(
             f"coords labels {unknown[0]!r}, but no axis has that name. Give it in dims."
         )
-    labels = {_legal(name): np.asarray(values) for name, values in coords.items()}
-
-    def dataset(tree: PyTree, dims: Mapping[str, Sequence[str | None]]) -> Any:
-        leaves = [(name, np.asarray(x), _axes(name, x, dims)) for name, x in named_leaves(tree)]
-        sizes = {axis: size for _, x, axes in leaves for axis, size in zip(axes, x.shape)}
-        variables: dict[str, Any] = {}
-        for name, x, axes in leaves:
-            label = _legal(name)
-            while label in sizes or label in variables:
-                label += "_"
-            variables[label] = (axes, x, {} if label == name else {"long_name": name})
-        ticks = {axis: labels.get(axis, np.arange(size)) for axis, size in sizes.items()}
-        return xarray.Dataset(variables, ticks, attributes)
-
-    attributes = {"inference_library": "jaxmcmc", "inference_library_version": VERSION}
-    groups = {"posterior": dataset(draws, dims)}
-    if result.has_chains and result.stats:
-        groups["sample_stats"] = dataset(_with_divergences(result.stats), {})
-    if result.has_chains and result.warmup_draws is not None:
-        labels.pop("draw", None)
-        groups["warmup_posterior"] = dataset(result.warmup_draws, dims)
-    if arviz.__version__.startswith("0."):
-        return arviz.InferenceData(save_warmup=True, **groups)
-    for group in groups.values():
-        group.attrs["sample_dims"] = _SAMPLE_DIMS
-    return xarray.DataTree.from_dict(groups)
 
 
-def _axes(name: str, x: Any, dims: Mapping[str, Sequence[str | None]]) -> list[str]:
+def _dataset(tree: PyTree, dims: Dims, labels: Mapping[str, np.ndarray]) -> xarray.Dataset:
+    leaves = [(name, np.asarray(x), _axes(name, x, dims)) for name, x in named_leaves(tree)]
+    sizes = {axis: size for _, x, axes in leaves for axis, size in zip(axes, x.shape)}
+    variables: dict[str, Any] = {}
+    for name, x, axes in leaves:
+        label = _legal(name)
+        while label in sizes or label in variables:
+            label += "_"
+        variables[label] = (axes, x, {} if label == name else {"long_name": name})
+    ticks = {axis: labels.get(axis, np.arange(size)) for axis, size in sizes.items()}
+    return xarray.Dataset(variables, ticks, _ATTRIBUTES)
+
+
+def _axes(name: str, x: Any, dims: Dims) -> list[str]:
     given, own = dims.get(name, ()), np.ndim(x) - 2
     given = [given] if isinstance(given, str) else list(given)
     if len(given) > own:
@@ -79,6 +85,6 @@ def _legal(name: str) -> str:
 
 
 def _with_divergences(stats: dict[str, Any]) -> dict[str, Any]:
-    """ArviZ looks for one `diverging`, where a Gibbs sweep has one for each block."""
+    """ArviZ looks for one `diverging`, and a saved Gibbs run may have only its blocks'."""
     blocks = [x for name, x in stats.items() if name.endswith(".diverging")]
     return {"diverging": functools.reduce(np.logical_or, blocks)} | stats if blocks else stats
