@@ -116,6 +116,10 @@ class Transition(Struct):
         """Fit the settings to the target's shapes, and stage the user's functions."""
         return self
 
+    def specialize(self, target: Target) -> Transition:
+        """The prepared kernel, with what it reads from the staged density."""
+        return self
+
     def check(self, target: Target) -> None:
         """Raise if the prepared kernel cannot move this target."""
         target.require_density(type(self).__name__)

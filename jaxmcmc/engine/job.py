@@ -10,7 +10,7 @@ import numpy as np
 from jaxmcmc.constraints import Constraint, Integer, real
 from jaxmcmc.core.arrays import PyTree, default_float, default_int, is_float, is_traced, namespace
 from jaxmcmc.core.inputs import stage_density
-from jaxmcmc.core.names import named_leaves, path_name
+from jaxmcmc.core.names import named_leaves
 from jaxmcmc.core.struct import Struct
 from jaxmcmc.core.target import Leaf, Part, Target
 from jaxmcmc.core.transition import Transition, Tuner, require_kernel
@@ -99,6 +99,7 @@ def make_job(
         require_kernel(kernel, "kernel")
         kernel, target = _settle_dtypes(kernel, target, data)
         target = _with_density(target, logdensity, data)
+    kernel = kernel.specialize(target)
     kernel.check(target)
     for name, setting in named_leaves(kernel):
         if not isinstance(setting, int | float | np.generic | np.ndarray | jax.Array):
@@ -116,7 +117,7 @@ def bare_target(template: PyTree, constraints: PyTree, dtype: np.dtype | None) -
         dtype = jnp.result_type(np.float32, *floats) if floats else default_float()
     whole = Part(jax.tree.structure(template), tuple(range(len(leaves))))
     target = Target(None, (real,) * len(leaves), None, leaves, whole, whole, dtype)
-    return target.replace(constraints=_match_constraints(constraints, target))
+    return target.constrained(constraints)
 
 
 def as_declared(target: Target, logdensity: Callable[..., Any] | None, data: PyTree) -> Target:
@@ -140,33 +141,6 @@ def _retyped(target: Target, discrete: set[int]) -> Target:
         return leaf._replace(dtype=whole if index in discrete else target.dtype)
 
     return target.replace(leaves=tuple(typed(*each) for each in enumerate(target.leaves)))
-
-
-def _match_constraints(constraints: PyTree, target: Target) -> tuple[Constraint, ...]:
-    matched, arrays = list(target.constraints), {leaf.name for leaf in target.leaves}
-    given = jax.tree.leaves_with_path(constraints, lambda node: isinstance(node, Constraint))
-    for path, constraint in given:
-        if not isinstance(constraint, Constraint):
-            raise TypeError(
-                "constraints must come from mc.constraints, such as mc.constraints.positive or "
-                f"mc.constraints.interval(0, 1); got {constraint!r}."
-            )
-        if path_name(path[:-1]) in arrays and path and hasattr(path[-1], "idx"):
-            raise ValueError(
-                f"A constraint covers the whole of the array {path_name(path[:-1])!r}. To "
-                "constrain some of its elements, make the position a dict with a key for them."
-            )
-        indices = target.find(path_name(path), "constraints") if path else target.whole.indices
-        for index in jax.tree.leaves(indices):
-            leaf, matched[index] = target.leaves[index], constraint
-            if not constraint.fits(leaf.shape):
-                raise ValueError(
-                    f"{leaf.name!r} has shape {leaf.shape}, which does not suit its "
-                    f"{type(constraint).__name__} constraint."
-                    + " Start a vector from an array, not a list."
-                    * leaf.name[-1:].isdigit()
-                )
-    return tuple(matched)
 
 
 def _settle_dtypes(kernel: Transition, target: Target, data: PyTree) -> tuple[Transition, Target]:

@@ -6,7 +6,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmcmc.constraints import Constraint, Integer
 from jaxmcmc.core.arrays import (
     PyTree,
     as_array,
@@ -17,7 +16,7 @@ from jaxmcmc.core.arrays import (
     take,
     template_of,
 )
-from jaxmcmc.core.inputs import as_position, count, list_shape, nan_in, require_memory, under_trace
+from jaxmcmc.core.inputs import as_position, count, list_shape, nan_in, require_memory
 from jaxmcmc.core.random import STARTING, Seed, chain_seeds, key_of
 from jaxmcmc.core.state import State
 from jaxmcmc.core.struct import Struct
@@ -27,7 +26,7 @@ from jaxmcmc.dist.law import key_template
 from jaxmcmc.engine.job import Job
 from jaxmcmc.results.result import Result
 from jaxmcmc.results.storage.trees import recast, same_layout
-from jaxmcmc.tracing.indexing import looks_up, require_indices_in_range
+from jaxmcmc.tracing.indexing import require_indices_in_range
 from jaxmcmc.tracing.sharding import shardwise
 from jaxmcmc.tracing.staging import Staged, stage
 
@@ -57,27 +56,12 @@ class Starts(NamedTuple):
     def fit(self, job: Job) -> Starts:
         """In the job's dtypes, and without tuning that another kind of kernel left."""
         positions = job.conform(self.positions)
-        _check_indices(job, positions)
+        if job.target.density is not None and not is_traced(positions):
+            first = jax.tree.map(lambda x: np.asarray(x)[0], positions)
+            require_indices_in_range(job.target.density, first, job.target.constraints)
         tuning, fits = fit_tuning(job, self.tuning) if self.resumed else (None, False)
         earlier = fit_points(job, self.earlier, (self.chains,)) if fits else None
         return Starts(positions, tuning, fits, earlier)
-
-
-def _check_indices(job: Job, positions: PyTree) -> None:
-    """At the first start, and with each bounded integer at its highest."""
-    density = job.target.density
-    if density is None or not looks_up(density) or is_traced((job, positions)) or under_trace():
-        return
-
-    def highest(constraint: Constraint, x: Any) -> Any:
-        if isinstance(constraint, Integer) and constraint.high is not None:
-            return np.broadcast_to(constraint.high, x.shape).astype(x.dtype)
-        return x
-
-    position = jax.tree.map(lambda x: np.asarray(x)[0], positions)
-    require_indices_in_range(density, position)
-    leaves = list(map(highest, job.target.constraints, jax.tree.leaves(position)))
-    require_indices_in_range(density, job.target.whole.gather(leaves))
 
 
 def fit_tuning(job: Job, tuning: PyTree) -> tuple[PyTree, bool]:

@@ -16,6 +16,9 @@ from jaxmcmc.kernels.base import Kernel, NaturalKernel
 
 Name = str | tuple[str, ...]
 
+_OVERALL = {"diverging", "reached_max_treedepth"}
+"""Stats that ArviZ looks for under their plain names. They hold if they do in any block."""
+
 
 class Gibbs(NaturalKernel):
     """Sweeps over `{name or tuple of names: kernel}` in the order written.
@@ -77,6 +80,9 @@ class Gibbs(NaturalKernel):
         found = self.replace(parts=parts)
         return found.replace(kernels=tuple(k.prepare(t, data) for k, t in found.blocks(target)))
 
+    def specialize(self, target: Target) -> Kernel:
+        return self.replace(kernels=tuple(k.specialize(t) for k, t in self.blocks(target)))
+
     def check(self, target: Target) -> None:
         for kernel, block in self.blocks(target):
             kernel.check(block)
@@ -135,6 +141,8 @@ class Gibbs(NaturalKernel):
         for label, info in blocks.items():
             faults |= {name: faults.get(name, False) | hit for name, hit in info.faults.items()}
             stats |= {f"{label}.{name}": value for name, value in info.stats.items()}
+            for name in info.stats.keys() & _OVERALL:
+                stats[name] = stats.get(name, False) | info.stats[name]
         accepted = functools.reduce(operator.add, rates) / len(rates) if rates else None
         return Info(accepted, faults, stats, blocks)
 

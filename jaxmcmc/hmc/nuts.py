@@ -49,6 +49,7 @@ class NUTS(GradientKernel):
             "diverging": tree.diverging,
             "energy": tree.chosen.energy,
             "n_steps": tree.steps,
+            "reached_max_treedepth": ~tree.stopped,
             "tree_depth": tree.depth,
         }
         return tree.chosen.point, Info(accepted, faults, stats)
