@@ -1,5 +1,8 @@
 """ArviZ, BlackJAX, Equinox and Flax, against the real packages."""
 
+import copy
+import functools
+
 import arviz as az
 import blackjax
 import equinox as eqx
@@ -47,7 +50,23 @@ def test_arviz_summary_and_plots(result):
         plt.close("all")
 
 
-def test_names_survive_arviz_and_netcdf(result, tmp_path):
+@quiet
+def test_arviz_sees_divergences_and_the_depth_limit_of_gibbs_blocks():
+    nuts = {"inverse_mass_matrix": np.ones(1), "max_num_doublings": 2}
+    blocks = {
+        "a": mc.NUTS(1e-4, max_depth=2),
+        "b": mc.BlackJAX(blackjax.nuts, step_size=1e3, **nuts),
+    }
+    result = mc.sample(KEY, normal, {"a": 1.0, "b": 1.0}, mc.Gibbs(blocks), draws=50, warmup=0)
+    data = result.to_arviz()
+    for name in "diverging", "reached_max_treedepth":
+        assert data.sample_stats[name].dtype == bool and data.sample_stats[name].mean() > 0.9
+    _, found = az.diagnose(data, return_diagnostics=True, show_diagnostics=False)
+    assert found["divergent"]["n_divergent"] == result.stats["diverging"].sum()
+    assert found["treedepth"]["n_max"] == result.stats["reached_max_treedepth"].sum()
+
+
+def test_names_survive_arviz_and_zarr(result, tmp_path):
     names = ["$a_b", "평균", "a.b", "Mu", "mu", "m/s", "chain", "w_dim_0"]
     draws = {name: result.draws["mu"] + i for i, name in enumerate(names)}
     draws |= {"a": {"b": -result.draws["mu"]}, "w": result.draws["w"] > 0}
@@ -81,10 +100,12 @@ START, POSITIVE = {"g": 1.0, "y": 0.0}, {"g": mc.constraints.positive}
 
 
 def test_blackjax_nuts_under_sample(expect, compiling):
+    nuts = mc.BlackJAX(
+        blackjax.nuts, step_size=1.0, inverse_mass_matrix=np.ones(2), max_num_doublings=6
+    )
+
     def fit(step_size):
-        kernel = mc.BlackJAX(
-            blackjax.nuts, step_size=step_size, inverse_mass_matrix=np.ones(2), max_num_doublings=6
-        )
+        kernel = copy.replace(nuts, step_size=step_size)
         return mc.sample(KEY, gamma_and_normal, START, kernel, constraints=POSITIVE, draws=4000)
 
     fit(0.1)
@@ -94,6 +115,9 @@ def test_blackjax_nuts_under_sample(expect, compiling):
     expect(g, 1.5), expect((g - 1.5) ** 2, 0.75), expect((y - g) ** 2, 1)
     np.testing.assert_allclose(result.stats["lp"], 2 * np.log(g) - 2 * g - (y - g) ** 2 / 2)
     assert not compiled and not result.problems and result.stats["n_steps"].max() > 3
+    assert result.stats["reached_max_treedepth"].mean() < 0.05
+    with pytest.warns(mc.SamplingWarning):
+        assert fit(1e-5).stats["reached_max_treedepth"].mean() > 0.95
 
 
 def walk(logdensity, scale):
@@ -123,12 +147,76 @@ def test_a_blackjax_step_costs_no_extra_evaluation_and_sees_its_closure():
     assert jax.jit(sampler.step).lower(KEY, state).compile().as_text().count(" cosine(") == 1
 
 
-def test_blackjax_algorithms_that_sample_something_else_are_refused():
-    for kernel in (
-        mc.BlackJAX(blackjax.mclmc, L=1.0, step_size=0.5),
-        mc.BlackJAX(blackjax.elliptical_slice, mean=np.zeros(2), cov=np.ones(2)),
-        mc.BlackJAX(blackjax.mgrad_gaussian, covariance=np.eye(2)),
-    ):
+def log_gamma_and_normal(x):
+    return gamma_and_normal({"g": jnp.exp(x[0]), "y": x[1]}) + x[0]
+
+
+def draw_log_gamma_and_normal(key):
+    first, second = jax.random.split(key)
+    g = jax.random.exponential(first, (3,)).sum() / 2
+    return jnp.array([jnp.log(g), g + jax.random.normal(second)])
+
+
+HAMILTONIAN = {"step_size": 0.8, "inverse_mass_matrix": np.array([0.5, 2.0])}
+GHMC = {
+    "step_size": 0.4,
+    "momentum_inverse_scale": np.array([2.0, 0.5]),
+    "alpha": 0.1,
+    "delta": 0.2,
+}
+EXACT = {
+    "ghmc": GHMC,
+    "hmc": HAMILTONIAN | {"num_integration_steps": 3},
+    "dhmc": HAMILTONIAN,
+    "nuts": HAMILTONIAN | {"max_num_doublings": 3},
+    "rmhmc": {"step_size": 0.3, "mass_matrix": np.ones(2), "num_integration_steps": 2},
+    "mala": {"step_size": 0.3},
+    "barker": {"step_size": 1.0, "inverse_mass_matrix": np.array([[0.4, 0.5], [0.5, 2]])},
+    "slice_sampling": {},
+    "coordinate_slice": {},
+    "gist_step_size": {"inverse_mass_matrix": np.ones(2), "initial_step_size": 0.8},
+    "gist_trajectory_length": HAMILTONIAN | {"max_num_steps": 16},
+    "adjusted_mclmc": HAMILTONIAN | {"num_integration_steps": 3, "L_proposal_factor": 1.0},
+    "adjusted_mclmc_dynamic": {"step_size": 1.5},
+    "additive_step_random_walk": {"random_step": blackjax.mcmc.random_walk.normal(1.0)},
+    "rmh": {"proposal_generator": lambda key, x: x + jax.random.normal(key, (2,))},
+    "irmh": {
+        "proposal_distribution": lambda key: 2 * jax.random.normal(key, (2,)),
+        "proposal_logdensity_fn": lambda _, new: -jnp.sum(new.position**2) / 8,
+    },
+}
+# These fail only once they are built, so they need their settings.
+INEXACT = {
+    "mhmc": HAMILTONIAN | {"num_integration_steps": 3},
+    "dmhmc": HAMILTONIAN,
+    "mclmc": {"L": 1.0, "step_size": 0.5},
+    "orbital_hmc": HAMILTONIAN | {"period": 3},
+    "mgrad_gaussian": {"covariance": np.eye(2)},
+}
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name != "ghmc")) for name in EXACT]
+)
+def test_blackjax_algorithms_are_exact(name):
+    kernel = mc.BlackJAX(getattr(blackjax, name), **EXACT[name])
+    model = log_gamma_and_normal, draw_log_gamma_and_normal
+    assert mc.testing.invariance(KEY, *model, kernel, chains=8000, steps=3)
+
+
+def test_every_other_blackjax_algorithm_is_refused():
+    exported = {name: x for name, x in vars(blackjax).items() if hasattr(x, "differentiable")}
+    known = [exported[name] for name in EXACT | INEXACT]
+    kernels = [mc.BlackJAX(x) for x in exported.values() if x not in known]
+    kernels += [mc.BlackJAX(exported[name], **settings) for name, settings in INEXACT.items()]
+    kernels += [
+        mc.BlackJAX(blackjax.sgld, step_size=0.1),
+        mc.BlackJAX(blackjax.window_adaptation),
+        mc.BlackJAX(lambda logdensity: blackjax.sgld(jax.grad(logdensity))),
+        mc.BlackJAX(lambda logdensity: blackjax.sgnht(jax.grad(logdensity))),
+        mc.BlackJAX(functools.partial(blackjax.ghmc, **GHMC)),
+    ]
+    for kernel in kernels:
         with pytest.raises(ValueError, match="would not sample logdensity"):
             mc.sample(KEY, normal, np.zeros(2), kernel)
     with pytest.raises(TypeError, match="without the density"):

@@ -1,8 +1,10 @@
 """A BlackJAX algorithm as one of our kernels."""
 
+import dataclasses
+import functools
 import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn, Self
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +14,6 @@ from jaxmcmc.core.arrays import PyTree, is_float, select
 from jaxmcmc.core.struct import static
 from jaxmcmc.core.target import Point, Target, join_leaves, split_leaves
 from jaxmcmc.core.transition import Info
-from jaxmcmc.dist.law import key_template
 from jaxmcmc.kernels.base import Kernel
 from jaxmcmc.tracing.staging import stage
 
@@ -24,6 +25,9 @@ _STATS = {
     "num_integration_steps": "n_steps",
     "num_trajectory_expansions": "tree_depth",
 }
+# Each step starts from `init`. That is exact for a state that follows from the position, or that
+# only seeds a random choice. `init` need not draw any other state from its stationary law.
+_MEMORYLESS = {"position", "logdensity", "logdensity_grad", "random_generator_arg"}
 
 
 class BlackJAX(Kernel):
@@ -47,11 +51,18 @@ class BlackJAX(Kernel):
                 "BlackJAX takes the algorithm and its settings, without the density: "
                 "mc.BlackJAX(blackjax.mala, step_size=0.1)."
             )
+        # A static field must be hashable. Callable objects may not be, but their methods are.
+        if _module(type(algorithm)) == "blackjax":
+            algorithm = algorithm.differentiable
+        elif not inspect.isroutine(algorithm) and not isinstance(algorithm, functools.partial):
+            algorithm = algorithm.__call__
         numbers = {name: x for name, x in settings.items() if _is_numeric(x)}
         options = tuple((name, x) for name, x in settings.items() if name not in numbers)
-        # BlackJAX's own objects cannot be hashed, but their methods can.
-        call = algorithm if inspect.isroutine(algorithm) else algorithm.__call__
-        vars(self).update(numbers=numbers, options=options, algorithm=call, gradient=False)
+        vars(self).update(numbers=numbers, options=options, algorithm=algorithm, gradient=False)
+
+    def __replace__(self, /, **changes: Any) -> Self:
+        algorithm = changes.pop("algorithm", self.algorithm)
+        return type(self)(algorithm, **dict(self.options) | self.numbers | changes)
 
     @property
     def uses_gradient(self) -> bool:  # type: ignore[override]
@@ -60,29 +71,39 @@ class BlackJAX(Kernel):
     @property
     def runs_user_code(self) -> bool:
         functions = filter(callable, (self.algorithm, *dict(self.options).values()))
-        return any(getattr(f, "__module__", "").split(".")[0] != "blackjax" for f in functions)
+        return not all(_module(function).startswith("blackjax.") for function in functions)
 
     def prepare(self, target: Target, data: PyTree) -> Kernel:
-        # The density is not staged yet, and any will show what the algorithm keeps and reports.
-        flat = stage(lambda _: jnp.zeros((), target.dtype), target.position_template, name="")
-        leaves = tuple(leaf.template for leaf in target.leaves)
-
-        def trial(key: jax.Array, x: jax.Array, context: Any) -> PyTree:
-            block = target.replace(density=flat, context=target.context and context)
-            sampler, state = self._start(block, key, x)
-            return sampler.step(key, state)
-
+        if (module := _module(self.algorithm)).startswith("blackjax."):
+            first = next(iter(inspect.signature(self.algorithm).parameters))
+            if not module.startswith("blackjax.mcmc."):
+                self._refuse("it is not a Markov kernel with an accept step")
+            if first != "logdensity_fn":
+                self._refuse(f"it takes {first} instead")
         if not all(is_float(leaf.dtype) for leaf, _ in target.moving_leaves):
             return self  # `check` refuses these, unless the driver makes them real first
+
+        # The density is not staged yet, and any will show what the algorithm keeps and reports.
+        flat = stage(lambda _: jnp.zeros((), target.dtype), target.position_template, name="")
+
+        def trial(x: jax.Array, context: Any) -> dict[str, Any]:
+            block = target.replace(density=flat, context=target.context and context)
+            sampler, state = self._start(block, jax.random.key(0), x)
+            if not {"position", "logdensity"} <= _fields(state).keys():
+                self._refuse("its state is not one position with its log density")
+            report = _fields(sampler.step(jax.random.key(1), state)[1])
+            if not {"is_accepted", "acceptance_rate"} & report.keys():
+                self._refuse("it has no accept step")
+            if report.get("is_accepted") is True and "num_integration_steps" in report:
+                # Multinomial HMC needs the current point at a random place in the trajectory.
+                self._refuse("it picks from a trajectory that only runs forward, which is biased")
+            if (extra := _fields(state).keys() - _MEMORYLESS) and not self._is_ghmc:
+                self._refuse(f"its state holds {min(extra)!r}, which would be reset each step")
+            return _fields(state)
+
         x = jax.ShapeDtypeStruct((target.size,), target.dtype)
-        state, info = jax.eval_shape(trial, key_template(), x, leaves)
-        corrected = hasattr(info, "is_accepted") or hasattr(info, "acceptance_rate")
-        if not corrected or hasattr(state, "U_x"):  # marginal gradients, which add a prior
-            raise ValueError(
-                f"The BlackJAX algorithm behind {type(info).__name__} would not sample logdensity "
-                "itself: it has no accept step, or it expects a likelihood alone."
-            )
-        return self.replace(gradient=hasattr(state, "logdensity_grad"))
+        state = jax.eval_shape(trial, x, tuple(leaf.template for leaf in target.leaves))
+        return self.replace(gradient="logdensity_grad" in state)
 
     def move(
         self, target: Target, key: jax.Array, point: Point, tuning: PyTree
@@ -93,19 +114,26 @@ class BlackJAX(Kernel):
         state = state._replace(logdensity=point.logdensity)
         if self.gradient:
             state = state._replace(logdensity_grad=_unravel(target, point.gradient))
-        state, report = sampler.step(stepping, state)
+        state, info = sampler.step(stepping, state)
 
-        x = _ravel(state.position)
+        x, report = _ravel(state.position), _fields(info)
         log_jacobian = target.constrain(x)[1]
         lp = state.logdensity if log_jacobian is None else state.logdensity - log_jacobian
-        slope = _ravel(state.logdensity_grad) if self.gradient else None
-        stats = {new: getattr(report, old) for old, new in _STATS.items() if hasattr(report, old)}
+        gradient = _ravel(state.logdensity_grad) if self.gradient else None
+        stats = {ours: report[theirs] for theirs, ours in _STATS.items() if theirs in report}
         faults = {"infinite": lp == jnp.inf, "nan": jnp.isnan(lp)}
-        faults |= {"diverging": stats["diverging"]} if "diverging" in stats else {}
+        if "diverging" in stats:
+            faults["diverging"] = stats["diverging"]
+        if "is_turning" in report:
+            stats["reached_max_treedepth"] = ~(report["is_turning"] | report["is_divergent"])
         moved = jnp.isfinite(lp) & jnp.any(x != point.x)
         accepted = stats["accepted" if "accepted" in stats else "acceptance_rate"]
-        after = select(moved, Point(x, lp, log_jacobian, slope), point)
+        after = select(moved, Point(x, lp, log_jacobian, gradient), point)
         return after, Info(accepted, faults, stats)
+
+    @property
+    def _is_ghmc(self) -> bool:
+        return _module(self.algorithm) == "blackjax.mcmc.ghmc"
 
     def _start(self, target: Target, key: jax.Array, x: jax.Array) -> tuple[Any, Any]:
         def cast(value: Any) -> jax.Array:
@@ -116,9 +144,32 @@ class BlackJAX(Kernel):
             return target.evaluate(_ravel(free)).logdensity
 
         settings = dict(self.options) | jax.tree.map(cast, self.numbers)
+        if self._is_ghmc:
+            settings["alpha"] = 1.0  # a whole refresh: `init` ignores the momentum's scale
         sampler = self.algorithm(logdensity, **settings)
         needs_key = len(inspect.signature(sampler.init).parameters) > 1
         return sampler, sampler.init(_unravel(target, x), *[key] * needs_key)
+
+    def _refuse(self, reason: str) -> NoReturn:
+        raise ValueError(
+            f"The algorithm from {_module(self.algorithm)} would not sample logdensity exactly: "
+            f"{reason}. Use one such as blackjax.nuts, blackjax.hmc or blackjax.mala."
+        )
+
+
+def _module(function: Any) -> str:
+    """Where a function is defined. For a partial one, that may be where an argument of it is."""
+    if not isinstance(function, functools.partial):
+        return getattr(function, "__module__", None) or ""
+    modules = [_module(x) for x in (function.func, *function.keywords.values()) if callable(x)]
+    return next((name for name in modules if not name.startswith("blackjax.")), modules[0])
+
+
+def _fields(record: Any) -> dict[str, Any]:
+    """Those of a named tuple or a dataclass; none for anything else."""
+    if dataclasses.is_dataclass(record):
+        return vars(record)
+    return record._asdict() if hasattr(record, "_asdict") else {}
 
 
 def _is_numeric(setting: Any) -> bool:
