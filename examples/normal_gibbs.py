@@ -1,4 +1,4 @@
-"""The mean and variance of normal data, by Gibbs sampling: simulated data, or a CSV column.
+"""The mean and variance of normal data, by Gibbs sampling.
 
 x_i ~ Normal(mu, sigma2), with the priors mu ~ Normal(0, tau2), sigma2 ~ InverseGamma(alpha, beta).
 """
@@ -10,7 +10,6 @@ import jax
 import jax.numpy as jnp
 import matplotlib.pyplot as plt
 import numpy as np
-from csv_column import read_column
 
 import jaxmcmc as mc
 
@@ -43,14 +42,14 @@ def joint(position, data):
     return prior - (shape + 1) * jnp.log(position["sigma2"]) - scale / position["sigma2"]
 
 
-def fit(data, sweeps, mu=0.0):
+def fit(data, sweeps):
     kernel = mc.Gibbs(
         {"mu": mc.Conditional(mu_given_sigma2), "sigma2": mc.Conditional(sigma2_given_mu)}
     )
     return mc.sample(
         jax.random.key(1),
         joint,
-        {"mu": mu, "sigma2": 1.0},
+        {"mu": 0.0, "sigma2": 1.0},
         kernel,
         data=data,
         constraints={"sigma2": mc.constraints.positive},
@@ -79,31 +78,17 @@ def exact(data):
 
 def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--csv", nargs=2, metavar=("FILE", "COLUMN"), help="your own data")
-    parser.add_argument("--decimal", choices=[".", ","], help="the file's decimal mark")
-    parser.add_argument("--encoding", default="utf-8-sig", help="the file's, such as cp1252")
-    parser.add_argument("--tau2", type=float, help="the prior variance of mu")
-    parser.add_argument("--beta", type=float, help="the prior scale of sigma2")
+    parser.add_argument("--tau2", type=float, default=2.0, help="the prior variance of mu")
+    parser.add_argument("--beta", type=float, default=1.0, help="the prior scale of sigma2")
     parser.add_argument("--sweeps", type=int, default=10_000, help="the first half is discarded")
     parser.add_argument("--plots", type=Path, default=Path("plots"), help="a folder")
     options = parser.parse_args(arguments)
 
-    if options.csv:
-        try:
-            x = np.array(read_column(*options.csv, options.decimal, options.encoding))
-        except (OSError, LookupError, ValueError) as error:
-            raise SystemExit(f"{options.csv[0]}: {error}") from None
-        if len(x) < 3 or x.min() == x.max():
-            raise SystemExit("The column needs at least three numbers, not all the same.")
-        # Fixed priors would overrule data in large or small units, so these follow its scale.
-        tau2, beta, start = 100 * np.mean(x**2), x.var(), x.mean()
-    else:
-        x = np.random.default_rng(0).normal(3, np.sqrt(2), 10_000)
-        tau2, beta, start = 2.0, 1.0, 0.0
-    tau2, beta = options.tau2 or tau2, options.beta or beta
+    x = np.random.default_rng(0).normal(3, np.sqrt(2), 10_000)
+    tau2, beta = options.tau2, options.beta
     data = statistics(x, tau2=tau2, beta=beta)
 
-    result = fit(data, options.sweeps, start)
+    result = fit(data, options.sweeps)
     summary = result.summary()
     print(f"Normal model by Gibbs, {len(x):,} observations")
     print(f"Priors: mu ~ Normal(0, variance {tau2:.4g}), sigma2 ~ InverseGamma(1, {beta:.4g})")

@@ -49,49 +49,12 @@ def test_normal_by_gibbs(example, tmp_path):
     assert_mean(np.log(normal.fit(five, 10_000).draws["sigma2"]), 0.6790)
 
 
-def test_normal_for_a_column_in_large_units(example, tmp_path):
-    x = np.random.default_rng(0).normal(50_000, 300, 200)
-    path = tmp_path / "pay.csv"
-    path.write_text("id,pay\n" + "".join(f"{i},{value}\n" for i, value in enumerate(x)))
-    main = example("normal_gibbs").main
-    result, _ = main(["--csv", str(path), "pay", "--plots", str(tmp_path)])
-    assert_mean(result.draws["mu"], x.mean())
-    assert result.draws["sigma2"].mean() == pytest.approx(x.var(), rel=0.02)
-    with pytest.raises(SystemExit, match="no column is called 'wage'"):
-        main(["--csv", str(path), "wage"])
-
-
-@pytest.mark.parametrize(
-    ("text", "decimal"),
-    [
-        ("x\n1.5\n-2\n", None),
-        ("\ufeffx,id\r\n1.5,a\r\n\r\n-2e0,b\r\n,\r\n", None),
-        ('x\n\nid; X \n"a;b"; 1,5\nc;NA\nd;−2\n', ","),
-        ("Survey\nid\tx\na\t1.5\nid\tx\nb\t-2\n", None),
-    ],
-)
-def test_a_column_as_people_save_it(example, tmp_path, text, decimal):
-    (path := tmp_path / "data.csv").write_bytes(text.encode())
-    assert example("csv_column").read_column(path, "x", decimal) == [1.5, -2]
-
-
-@pytest.mark.parametrize(
-    ("content", "message"),
-    [
-        (b"id;x\na;1,5\n", "line 2: '1,5'.*--decimal"),
-        (b"x\n1,5\n", "line 2 has 2 field"),
-        (b"id;x\na;950\nb;1.250\n", "line 3.*decimals or thousands"),
-        (b"id,x\na,1\nb,2\nTotal,3\n", "line 4 looks like a total"),
-        (b"id,x\na,inf\n", "not a plain number"),
-        (b'x,id\n1,"a\n2,b\n', "quote"),
-        (b"x,x\n1,2\n", "more than one column"),
-        ("x\n1\n".encode("utf-16"), "--encoding"),
-    ],
-)
-def test_a_doubtful_column_is_refused(example, tmp_path, content, message):
-    (path := tmp_path / "data.csv").write_bytes(content)
-    with pytest.raises(ValueError, match=message):
-        example("csv_column").read_column(path, "x")
+def test_data_frame(example):
+    model = example("data_frame")
+    draws = model.fit(model.simulate()).draws
+    for name, truth in {"intercept": 0.3, "slopes": list(model.SLOPES.values())}.items():
+        mean, sd = draws[name].mean(axis=(0, 1)), draws[name].std(axis=(0, 1))
+        assert np.all(abs(mean - truth) < 3.5 * sd) and np.all(sd < 0.15)
 
 
 def test_many_datasets(example):
