@@ -2,7 +2,6 @@ import io
 import subprocess
 import sys
 from pathlib import Path
-from types import SimpleNamespace
 
 import jax.numpy as jnp
 import matplotlib
@@ -13,7 +12,9 @@ from jax.scipy.special import gammaln
 from numpy.testing import assert_allclose
 from scipy import stats
 
-from jaxmcmc import plots
+from jaxmcmc import Result, State, plots
+from jaxmcmc.results.base import Saved
+from jaxmcmc.results.particles import Particles
 
 matplotlib.use("agg")
 
@@ -33,7 +34,7 @@ def normal(*shape):
 
 
 def chains(draws, warmup_draws=None, **stats):
-    return SimpleNamespace(draws=draws, warmup_draws=warmup_draws, stats=stats, has_chains=True)
+    return Result(draws, stats, State(None, None, None, np.ones(1, bool)), None, warmup_draws)
 
 
 def titles(figure):
@@ -84,7 +85,9 @@ def test_large_runs_draw_a_bounded_number_of_points(plot, shape):
 
 @pytest.mark.parametrize("plot", [plots.trace, plots.density, plots.autocorrelation, plots.pairs])
 def test_results_without_chains(plot):
-    result = SimpleNamespace(draws={"b": normal(100, 2)}, has_chains=False)
+    result = Particles(
+        {"b": normal(100, 2)}, None, saved=Saved({"figures": {"log_evidence": 0}}, (), "", ())
+    )
     assert titles(plot(result)) == ["b[0]", "b[1]"]
 
 
@@ -204,3 +207,13 @@ def test_bad_input_leaves_no_figure_open(call, error, message):
     with pytest.raises(error, match=message):
         call(chains({"beta": normal(2, 20, 2)}))
     assert not plt.get_fignums()
+
+
+@pytest.mark.parametrize("block", ["", "outer.inner."])
+def test_divergences_and_the_depth_limit_are_marked_in_any_block(block):
+    x, step = normal(2, 50, 2), np.broadcast_to(np.arange(50), (2, 50))
+    stats = {f"{block}diverging": step == 7, f"{block}reached_max_treedepth": step == 30}
+    result = chains(x, **stats, **{"other.diverging": step < 0})
+    for label, at in ("divergence", 7), ("depth limit", 30):
+        assert line(plots.trace(result, "x[0]"), label)[0] == [at]
+        assert_allclose(line(plots.pairs(result), label).T, x[:, at])

@@ -16,7 +16,9 @@ import pytest
 
 import jaxmcmc as mc
 from jaxmcmc.core.names import named_leaves
-from jaxmcmc.results.storage import results, tables
+from jaxmcmc.core.report import Reporter
+from jaxmcmc.results import load
+from jaxmcmc.results.storage import tables
 
 KEY = jax.random.key(0)
 FIXTURE = Path(__file__).with_name("format1.mcmc")
@@ -72,9 +74,20 @@ def test_a_result_comes_back_whole(result, tmp_path):
     assert_same(fit(again.state).draws, fit(result.state).draws)
 
 
-def test_what_warm_up_chose_is_kept(result, tmp_path, monkeypatch):
-    monkeypatch.setattr(type(result.state.tuning), "describe", lambda _: "A walk.", raising=False)
-    assert reloaded(result, tmp_path).method == "A walk."
+class Counted(Reporter):
+    def describe(self, tuning):
+        return "A walk."
+
+    def figures(self, points):
+        return {"twice": 2 * points.lp}
+
+    def problems(self, points):
+        yield "own", "A problem of its own."
+
+
+def test_what_warm_up_chose_is_kept(result, tmp_path):
+    described = result.replace(flags=result.flags.replace(reporter=Counted()))
+    assert reloaded(described, tmp_path).method == "A walk."
 
 
 def test_classes_come_back_as_records(result, tmp_path):
@@ -123,22 +136,14 @@ def test_any_tree_names_and_dtypes_survive(result, tmp_path, monkeypatch, mapped
         assert_same(loaded.draws, draws)
         assert loaded.draws["mu"].flags.writeable != mapped
     ordered = collections.OrderedDict(b=result.stats["lp"], a=result.stats["accepted"])
-    assert_same(reloaded(result.replace(draws=ordered), tmp_path).draws, dict(ordered))
+    assert_same(reloaded(result.replace(draws=ordered), tmp_path).draws, ordered)
 
 
 def test_a_batch_of_runs_and_a_kernels_own_figures(tmp_path):
-    class Counted(mc.core.kernel.Reporting):
-        figures = ("twice",)
-        twice = property(lambda self: 2 * self.lp)
-
-        def problems(self):
-            yield "own", "A problem of its own."
-
     batch = jax.vmap(lambda k: mc.run(k, normal, 0.0, mc.RandomWalk(1.0), draws=9))(
         jax.random.split(KEY, 3)
     )
-    point = Counted(batch.state.point.x, batch.state.point.lp)
-    batch = batch.replace(state=batch.state.replace(point=point))
+    batch = batch.replace(flags=batch.flags.replace(reporter=Counted()))
     loaded = reloaded(batch, tmp_path)
     assert_same((loaded.draws, loaded.twice), (batch.draws, batch.twice))
     assert loaded.problems == batch.problems and loaded.problems[-1].kind == "own"
@@ -177,7 +182,7 @@ def test_a_failed_save_leaves_the_earlier_file(result, tmp_path, monkeypatch):
 
 def test_another_release_learns_the_tuning_again(result, tmp_path, monkeypatch):
     result.save(tmp_path)
-    monkeypatch.setattr(results, "VERSION", "99")
+    monkeypatch.setattr(load, "VERSION", "99")
     later = mc.load(tmp_path, like=START)
     assert_same((later.draws, later.state.position), (result.draws, result.state.position))
     assert later.state.tuning is None and fit(later.state).warmup_draws.pair.low.shape[1] > 0

@@ -3,20 +3,20 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmcmc.core.arrays import namespace
+from jaxmcmc.core.arrays import is_float, namespace
 from jaxmcmc.core.backend import cores
 from jaxmcmc.core.inputs import total_memory
 
 type Array = Any  # NumPy's on the host, JAX's under a trace
-T = TypeVar("T")
 
 BATCH_VALUES = 2**17  # small enough to stay in cache, large enough that threads seldom wait
 VALUES_IN_FLIGHT = 2**20  # over all threads, so that memory does not grow with the cores
+ROUNDING_ULPS = 32  # what a sum of some hundred terms may be off by, both ways together
 
 
 def real_array(x: Any, name: str) -> Array:
@@ -44,6 +44,21 @@ def chain_array(x: Any, name: str = "x") -> Array:
 def as_float(x: Array) -> Array:
     """`x` in the widest float on offer, and contiguous on the host."""
     return x.astype(float) if namespace(x) is jnp else np.ascontiguousarray(x, float)
+
+
+def constant(x: np.ndarray) -> np.ndarray:
+    """Which variables of (chain, draw, ...) have one finite value throughout, up to rounding."""
+
+    def within_rounding(x: np.ndarray) -> np.ndarray:
+        low, high = x.min(axis=(0, 1)), x.max(axis=(0, 1))
+        if not is_float(x.dtype):
+            return low == high
+        return (high - low <= ROUNDING_ULPS * jnp.finfo(x.dtype).eps * abs(low)) & (low > -np.inf)
+
+    with np.errstate(all="ignore"):
+        # A few draws clear nearly every variable, and spare a pass over them all.
+        found = within_rounding(x[:2, :: -(-x.shape[1] // 4)])
+        return within_rounding(x) if found.any() else found
 
 
 def map_variables(fn: Callable[[Array], Sequence[Array]], x: Array) -> list[Array]:

@@ -1,15 +1,12 @@
 """A few variables' draws, split into half chains, and the passes that read them."""
 
 from collections.abc import Callable, Iterator
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
-from scipy.fft import next_fast_len
 
 from jaxmcmc.core.arrays import namespace
 from jaxmcmc.diagnostics.arrays import VALUES_IN_FLIGHT, Array, as_float, map_threads
-
-T = TypeVar("T")
 
 MIN_DRAWS = 4  # two in each half, for a variance
 GROUP_VALUES = 2**18
@@ -106,7 +103,7 @@ class Batch:
         autocovariance = xp.fft.irfft(spectrum, padded)[:, :n] / (halves * n) if lags else None
         return Moments(all_means, squares / (halves * max(n - 1, 1)), n, autocovariance)
 
-    def _map(self, fn: Callable[[Array], T], parts: list[Array]) -> Iterator[T]:
+    def _map[T](self, fn: Callable[[Array], T], parts: list[Array]) -> Iterator[T]:
         return map_threads(lambda part: fn(as_float(part)), parts, parts[0].size)
 
     def _sorted(self, parts: list[Array]) -> Array:
@@ -123,7 +120,8 @@ class Batch:
 
 def padded_length(draws: int, max_lag: int) -> int:
     """A quick FFT length at which lags up to `max_lag` do not wrap around."""
-    return next_fast_len(draws + max_lag, real=True)
+    last = draws + max_lag - 1
+    return min(odd << (last // odd).bit_length() for odd in (1, 3, 5, 9, 15, 25, 27, 45))
 
 
 def power(centred: Array, padded: int) -> Array:

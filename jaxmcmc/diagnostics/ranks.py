@@ -5,8 +5,8 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.scipy import special as jax_special
-from scipy import special
+lazy from jax.scipy import special as jax_special
+lazy from scipy import special
 
 from jaxmcmc.core.arrays import namespace
 from jaxmcmc.diagnostics.arrays import Array

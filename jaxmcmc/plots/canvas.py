@@ -2,24 +2,27 @@
 
 import math
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
+lazy import matplotlib.pyplot as plt
+lazy from matplotlib import font_manager, rcParams
+lazy from matplotlib.axes import Axes
+lazy from matplotlib.figure import Figure
 
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-    from matplotlib.figure import Figure
-
-# Told apart with any kind of colour vision. Red is kept for divergences.
+# Told apart with any kind of colour vision. Red is kept for faults.
 CHAIN_COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#332288", "#999933", "0.3")
 MAX_CHAINS = len(CHAIN_COLOURS)
 MAIN, BARS, MUTED, ALARM = CHAIN_COLOURS[0], "#73b1d5", "0.4", "#d7191c"
+EVENTS = {
+    "diverging": {"color": ALARM, "label": "divergence"},
+    "reached_max_treedepth": {"color": "black", "label": "depth limit"},
+}
+"""The stats that plots mark."""
 
 
 def grid(rows: int, columns: int, panel: tuple[float, float]) -> tuple[Figure, np.ndarray]:
     """A figure of panels that each measure `panel` inches."""
-    import matplotlib.pyplot as plt
-
     size = max(panel[0] * columns, 6), max(panel[1] * rows + 0.7, 3.4)
     figure, axes = plt.subplots(rows, columns, figsize=size, squeeze=False, layout="constrained")
     for ax in axes.flat:
@@ -78,8 +81,6 @@ def chain_style(chain: int, chains: int) -> dict[str, Any]:
 
 def as_typed(name: str) -> dict[str, Any]:
     """Text settings with no mathematics, and with an installed font that has every character."""
-    from matplotlib import font_manager, rcParams
-
     families = list(rcParams["font.family"])
 
     def covers(path: Any, characters: Iterable[str]) -> set[str]:

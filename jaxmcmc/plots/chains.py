@@ -1,17 +1,16 @@
 """Plots that compare chains: traces, autocorrelations and ranks."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
+lazy from matplotlib.axes import Axes
+lazy from matplotlib.figure import Figure
 
 from jaxmcmc import diagnostics
 from jaxmcmc.plots import canvas
-from jaxmcmc.plots.canvas import ALARM, CHAIN_COLOURS, MAIN, MAX_CHAINS, MUTED, chain_style
-from jaxmcmc.plots.variables import Names, divergences, remark, select
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-    from matplotlib.figure import Figure
+from jaxmcmc.plots.canvas import CHAIN_COLOURS, MAIN, MAX_CHAINS, MUTED, chain_style
+from jaxmcmc.plots.variables import Names, remark, select
+from jaxmcmc.results.base import BaseResult
 
 TRACE_COLUMNS = 600  # about one for each pixel
 RANK_BINS = 20
@@ -19,31 +18,29 @@ RANK_ROWS = 50
 
 
 def trace(
-    result: Any, names: Names = None, *, warmup: bool = False, max_variables: int = 12
+    result: BaseResult, names: Names = None, *, warmup: bool = False, max_variables: int = 12
 ) -> Figure:
-    """Each variable against the draw number, with divergences marked along the bottom.
+    """Each variable against the draw number, with divergences and NUTS's depth limit marked.
 
     `warmup=True` shows the warm-up too, shaded and at negative numbers. Of more than eight chains,
     those with the lowest, median and highest mean are drawn, over bands that cover them all.
     """
-    variables, note = select(result, names, max_variables)
-    earlier = select(result, names, max_variables, warmup=True).variables if warmup else None
-    diverging = divergences(result)
+    variables, note, events = select(result, names, max_variables, warmup=warmup)
+    kept = select(result, names, 1).variables[0].draws.shape[1]
     columns = 1 if len(variables) <= 4 else 2
     figure, axes = canvas.panels(
         len(variables), "draw", columns=columns, panel=(8 if columns == 1 else 5.5, 1.7)
     )
-    for panel, (ax, (name, draws)) in enumerate(zip(axes, variables)):
-        x = np.hstack([earlier[panel].draws, draws]) if earlier else draws
-        start = draws.shape[1] - x.shape[1]
+    for ax, (name, x) in zip(axes, variables):
+        start, draws = kept - x.shape[1], x[:, -kept:]
         _draw_traces(ax, np.where(np.isfinite(x), x, np.nan), start)
         if start:
             ax.axvspan(start, 0, color="0.93", zorder=0, label="warm-up")
-        if diverging is not None:
-            steps = np.flatnonzero(diverging.any(axis=0))
+        for row, (mask, style) in enumerate(events):
+            steps = np.flatnonzero(mask.any(axis=0))
             steps = steps[np.unique(steps * TRACE_COLUMNS // x.shape[1], return_index=True)[1]]
-            heights, along_axis = np.full(len(steps), 0.03), ax.get_xaxis_transform()
-            ax.plot(steps, heights, "|", color=ALARM, label="divergence", transform=along_axis)
+            heights = np.full(len(steps), 0.03 + 0.07 * row)
+            ax.plot(steps, heights, "|", transform=ax.get_xaxis_transform(), **style)
         ax.set_xlim(start, max(draws.shape[1] - 1, 1))
         ax.locator_params(axis="x", nbins=8, integer=True)
         ax.locator_params(axis="y", integer=draws.dtype.kind == "i")
@@ -52,13 +49,13 @@ def trace(
 
 
 def autocorrelation(
-    result: Any, names: Names = None, *, max_lag: int | None = None, max_variables: int = 12
+    result: BaseResult, names: Names = None, *, max_lag: int | None = None, max_variables: int = 12
 ) -> Figure:
     """Each chain's autocorrelation; for more than eight chains, their median and range.
 
     By default the lags go on until the correlation has died away, or for half of the draws.
     """
-    variables, note = select(result, names, max_variables)
+    variables, note, _ = select(result, names, max_variables)
     limit = variables[0].draws.shape[1] // 2 if max_lag is None else max_lag
     correlations = [_correlations(draws, limit, trim=max_lag is None) for _, draws in variables]
     figure, axes = canvas.panels(len(variables), "lag")
@@ -78,12 +75,12 @@ def autocorrelation(
     return canvas.finish(figure, "Autocorrelation within each chain", note)
 
 
-def rank(result: Any, names: Names = None, *, max_variables: int = 12) -> Figure:
+def rank(result: BaseResult, names: Names = None, *, max_variables: int = 12) -> Figure:
     """Each chain's histogram of ranks among all chains, which is flat if they agree.
 
     For more than eight chains, each is a row of colours instead, in order of mean rank.
     """
-    variables, note = select(result, names, max_variables)
+    variables, note, _ = select(result, names, max_variables)
     if not result.has_chains:
         raise ValueError("a rank plot compares chains, and this result has none")
     figure, axes = canvas.panels(len(variables), "rank, as a fraction of all draws")

@@ -2,28 +2,28 @@
 
 import functools
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import numpy as np
+lazy from matplotlib.axes import Axes
+lazy from matplotlib.colors import PowerNorm
+lazy from matplotlib.figure import Figure
 
 from jaxmcmc.plots import canvas
 from jaxmcmc.plots.bins import bin_edges
-from jaxmcmc.plots.canvas import ALARM, BARS, MAIN
+from jaxmcmc.plots.canvas import BARS, MAIN, MUTED
 from jaxmcmc.plots.target import Curve, target_curve
-from jaxmcmc.plots.variables import Names, Variable, divergences, remark, select
+from jaxmcmc.plots.variables import Names, Variable, remark, select
+from jaxmcmc.results.base import BaseResult
 
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-    from matplotlib.figure import Figure
-
-LogDensity = Callable[..., Any]
+type LogDensity = Callable[..., Any]
 
 MAX_POINTS = 5000
 
 
 def density(
-    result: Any,
+    result: BaseResult,
     logdensity: LogDensity | Mapping[str, LogDensity] | None = None,
     *,
     data: Any = None,
@@ -37,7 +37,7 @@ def density(
     from names to the marginal log densities of scalars. Each takes `data` last if it is given.
     It counts as zero where it is NaN, and outside `support`, which is inclusive.
     """
-    variables, note = select(result, names, max_variables)
+    variables, note, _ = select(result, names, max_variables)
     marginals = _marginals(result, logdensity)
     if np.shape(support) != (2,) or not support[0] < support[1]:
         raise ValueError(f"support must be (low, high) with low < high, not {support!r}")
@@ -52,6 +52,7 @@ def density(
         histogram.draw(ax, label="draws" if curves else None)
         curve = curves.get(histogram.name)
         if curve:
+            ax.autoscale()
             _draw_curve(ax, curve, discrete=histogram.discrete)
         ax.set_ylim(bottom=0)
         cut = "target cut at the draws" if curve and curve.cut else ""
@@ -59,16 +60,13 @@ def density(
     return canvas.finish(figure, note)
 
 
-def pairs(result: Any, names: Names = None, *, max_variables: int = 5) -> Figure:
+def pairs(result: BaseResult, names: Names = None, *, max_variables: int = 5) -> Figure:
     """Each variable against each other one, with divergences in red and histograms between.
 
-    More than 5,000 draws are shown by shading instead of dots.
+    Draws at NUTS's depth limit are black. More than 5,000 draws are shown by shading, not dots.
     """
-    variables, note = select(result, names, max_variables)
+    variables, note, events = select(result, names, max_variables)
     histograms = [_Histogram(variable, max_bins=50) for variable in variables]
-    diverging = divergences(result)
-    marked = np.array([], int) if diverging is None else np.flatnonzero(diverging)
-    marked = marked[:: 1 + len(marked) // MAX_POINTS]
     count = len(variables)
     figure, axes = canvas.grid(count, count, (max(2, 6 / count),) * 2)
     for (row, column), ax in np.ndenumerate(axes):
@@ -82,7 +80,7 @@ def pairs(result: Any, names: Names = None, *, max_variables: int = 5) -> Figure
             ax.spines["left"].set_visible(False)
             canvas.title(ax, x.name, remark(x.values))
         else:
-            _draw_pair(ax, x, y, marked)
+            _draw_pair(ax, x, y, events)
             ax.set_ylim(y.limits)
             ax.locator_params(axis="y", integer=y.discrete)
         ax.set_xlim(x.limits)
@@ -116,6 +114,11 @@ class _Histogram:
         return remark(self.values), f"{_percent(self.outside)} not shown" if self.outside else ""
 
     def draw(self, ax: Axes, label: str | None = None) -> None:
+        if not self.discrete and remark(self.values) == "constant":  # which has no density
+            text = f"always {self.values[0]:.6g}"
+            ax.text(0.5, 0.5, text, color=MUTED, ha="center", transform=ax.transAxes)
+            ax.set(xlim=self.limits, yticks=[])
+            return
         # Draws out of view still count, so that the bars match the true density.
         widths = np.diff(self.edges)
         heights = self.counts / max(self.finite.size, 1) / widths
@@ -142,9 +145,7 @@ def _draw_curve(ax: Axes, curve: Curve, *, discrete: bool) -> None:
     ax.set_ylim(top=min(top, ax.get_ylim()[1]) or None)
 
 
-def _draw_pair(ax: Axes, x: _Histogram, y: _Histogram, marked: np.ndarray) -> None:
-    from matplotlib.colors import PowerNorm
-
+def _draw_pair(ax: Axes, x: _Histogram, y: _Histogram, events: list[Any]) -> None:
     # Dots on a lattice would hide each other.
     if x.values.size > MAX_POINTS or (x.discrete and y.discrete):
         shape = len(y.edges) + 1, len(x.edges) + 1
@@ -157,13 +158,14 @@ def _draw_pair(ax: Axes, x: _Histogram, y: _Histogram, marked: np.ndarray) -> No
     else:
         alpha = float(np.clip(15 / np.sqrt(x.values.size), 0, 0.8))
         ax.plot(x.values, y.values, ".", color=MAIN, markersize=4, markeredgewidth=0, alpha=alpha)
-    if marked.size:
-        # Divergences out of view go on the edge, so that none is lost.
+    for mask, style in reversed(events):  # divergences on top
+        marked = np.flatnonzero(mask)[:: 1 + mask.sum() // MAX_POINTS]
+        # Those out of view go on the edge, so that none is lost.
         at = (np.clip(h.values[marked], h.edges[0], h.edges[-1]) for h in (x, y))
-        ax.plot(*at, ".", color=ALARM, markersize=3.5, label="divergence")
+        ax.plot(*at, ".", markersize=3.5, **style)
 
 
-def _marginals(result: Any, logdensity: Any) -> dict[str, LogDensity]:
+def _marginals(result: BaseResult, logdensity: Any) -> dict[str, LogDensity]:
     """Log densities of one scalar each, under the names that the panels have."""
     if logdensity is None:
         return {}
@@ -185,8 +187,8 @@ def _marginals(result: Any, logdensity: Any) -> dict[str, LogDensity]:
     return {_only_scalar(result, None): of_scalar}
 
 
-def _only_scalar(result: Any, name: str | None) -> str:
-    (variable,), more = select(result, name, max_variables=1)
+def _only_scalar(result: BaseResult, name: str | None) -> str:
+    (variable,), more, _ = select(result, name, max_variables=1)
     if more:
         raise ValueError(
             f"a curve needs one scalar, and {'the position' if name is None else repr(name)} has "

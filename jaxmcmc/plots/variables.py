@@ -3,13 +3,16 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from jaxmcmc.core.names import named_leaves
-from jaxmcmc.diagnostics.arrays import Array, chain_array
+from jaxmcmc.diagnostics.arrays import chain_array, constant
 from jaxmcmc.diagnostics.elements import Elements
+from jaxmcmc.plots.canvas import EVENTS
+from jaxmcmc.results.base import BaseResult
 
-Names = str | Sequence[str] | None
+type Names = str | Sequence[str] | None
 
 
 class Variable(NamedTuple):
@@ -20,29 +23,28 @@ class Variable(NamedTuple):
 class Selection(NamedTuple):
     variables: list[Variable]
     note: str  # says so if some were left out
+    events: list[tuple[np.ndarray, dict[str, Any]]]  # masks of draws to mark, and their styles
 
 
-def select(result: Any, names: Names, max_variables: int, *, warmup: bool = False) -> Selection:
-    """The scalars that `names` picks, from the kept draws or those of the warm-up."""
-    if not hasattr(result, "has_chains"):
+def select(
+    result: BaseResult, names: Names, max_variables: int, *, warmup: bool = False
+) -> Selection:
+    """The scalars that `names` picks. With `warmup`, its draws come before the kept ones."""
+    if not isinstance(result, BaseResult):
         raise TypeError(f"plots take the result of a sampler, not {type(result).__name__}")
     if max_variables < 1:
         raise ValueError(f"max_variables must be at least 1, not {max_variables}")
-    tree = getattr(result, "warmup_draws", None) if warmup else result.draws
-    if warmup and tree is None:
+    draws, stats, earlier = result.as_chains("A plot")
+    if warmup and earlier is None:
         raise ValueError("this result has no warm-up draws; pass keep_warmup=True to sample")
-    leaves: list[tuple[str, Array]] = [
-        (name, np.asarray(leaf) if result.has_chains else np.asarray(leaf)[None])
-        for name, leaf in named_leaves(tree)
-    ]
-    if not warmup:  # a warm-up may be empty
-        leaves = [(name, chain_array(x, f"the draws of {name!r}")) for name, x in leaves]
+    leaves = [(name, chain_array(x, f"the draws of {name!r}")) for name, x in named_leaves(draws)]
     elements = Elements([(name, x.shape[2:]) for name, x in leaves])
 
     if names is None:
         total = len(elements)
         # The first scalars of every leaf, so that a large leaf cannot crowd out a small one.
-        numbers = sorted(np.argsort(elements.offsets(), kind="stable")[:max_variables])
+        fixed = np.hstack([[], *(np.ravel(constant(x)) for _, x in leaves)])
+        numbers = sorted(np.lexsort([elements.offsets(), fixed])[:max_variables])
     else:
         listed = [names] if isinstance(names, str) else names
         numbers = list(dict.fromkeys(n for name in listed for n in elements.find(name).flat))
@@ -53,19 +55,21 @@ def select(result: Any, names: Names, max_variables: int, *, warmup: bool = Fals
     def variable(number: int) -> Variable:
         leaf, index = elements.locate(number)
         x = leaves[leaf][1][:, :, *index]
+        x = np.full_like(x, x[0, 0]) if constant(x) else x  # rounding is not worth a picture
+        x = np.hstack([jax.tree.leaves(earlier)[leaf][:, :, *index], x]) if warmup else x
         return Variable(elements.name(number), x.astype(float if x.dtype.kind in "fV" else int))
 
     note = f"{max_variables} of {total:,} variables; choose with names= or max_variables="
     return Selection(
         [variable(number) for number in numbers[:max_variables]],
         note if total > max_variables else "",
+        [(mask, style) for name, style in EVENTS.items() if np.any(mask := _where(stats, name))],
     )
 
 
-def divergences(result: Any) -> np.ndarray | None:
-    """Which draws ended a divergent transition, if any did."""
-    flags = (getattr(result, "stats", None) or {}).get("diverging")
-    return np.asarray(flags, bool) if flags is not None and np.any(flags) else None
+def _where(stats: dict[str, Any], event: str) -> Any:
+    """The draws at which an event occurred, in any Gibbs block."""
+    return np.any([x for name, x in stats.items() if name.rpartition(".")[2] == event], axis=0)
 
 
 def remark(draws: np.ndarray) -> str:

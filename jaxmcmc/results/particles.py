@@ -1,17 +1,16 @@
 """What the samplers without chains return."""
 
-import functools
-import html
 from collections.abc import Iterator
 from typing import Any, ClassVar
 
 import jax
 import numpy as np
 
-from jaxmcmc.core.arrays import PyTree, is_traced, take
+from jaxmcmc.core.arrays import PyTree, take
 from jaxmcmc.core.struct import Struct
+from jaxmcmc.results.base import BaseResult
 from jaxmcmc.results.problems import Problem, precision_problems
-from jaxmcmc.results.result import Exportable, require_one_run
+from jaxmcmc.results.storage.contents import Contents
 from jaxmcmc.results.summary import Summary, summarize
 
 
@@ -34,70 +33,62 @@ class Findings(Struct):
         raise NotImplementedError
 
 
-class Particles(Exportable):
-    """What `rejection`, `sir` and `smc` return. A pytree, so it can leave `jit` and `vmap`."""
+class Particles(BaseResult):
+    """What `rejection`, `sir` and `smc` return. A pytree, so it can leave `jit` and `vmap`.
 
-    draws: PyTree
-    """Equally weighted, and arranged like one draw of the proposal, with one leading axis."""
-    findings: Findings
+    `draws` is equally weighted, and arranged like a draw of the proposal, with one leading axis.
+    """
+
+    findings: Findings | Any
+    """None in a loaded result."""
 
     has_chains: ClassVar[bool] = False
 
-    @property
-    def figures(self) -> dict[str, Any]:
-        """The sampler's own figures by name. Each is also an attribute."""
-        return {name: getattr(self.findings, name) for name in self.findings.figures}
-
-    def __getattr__(self, name: str) -> Any:
-        if "findings" in vars(self) and name in self.findings.figures:
-            return getattr(self.findings, name)
-        return object.__getattribute__(self, name)
-
-    @functools.cached_property
-    def problems(self) -> tuple[Problem, ...]:
-        """Reasons to distrust the draws, each with what to do. Empty if the run is healthy."""
-        runs, found = self._on_host("problems"), []
-        for run in np.ndindex(np.shape(self.log_evidence)):  # more than one under vmap
-            prefix = f"Run {', '.join(map(str, run))}: " if run else ""
-            found += [Problem(p.kind, prefix + p) for p in take(runs, run)._find_problems()]
-        return tuple(found)
-
-    def _find_problems(self) -> Iterator[Problem]:
-        if not self.findings.valid_proposal:
-            yield Problem("setting", "A parameter of the proposal is out of range.")
-            return
-        rounding = np.finfo(self.log_evidence.dtype).eps * abs(self.log_evidence)
-        yield from precision_problems(take(self.draws, None), rounding)
-        yield from self.findings.problems(len(jax.tree.leaves(self.draws)[0]))
-
     def summary(self) -> Summary:
         """A table of means and quantiles, above the sampler's own figures."""
-        run = self._on_host("summary()")
-        require_one_run(run)
-        return _Captioned(summarize(run.draws, chains=False), run.findings.caption())
+        run = self._one_run("summary()")
+        return summarize(run.draws, chains=False, caption=run._caption)
 
-    def _on_host(self, name: str) -> Any:
-        if is_traced(self):
-            raise TypeError(f"{name} is read on the host. Return the result from jit first.")
-        return jax.tree.map(np.asarray, self)
+    def as_chains(self, purpose: str) -> tuple[PyTree, dict[str, Any], PyTree]:
+        return take(self._one_run(purpose).draws, None), {}, None
+
+    def contents(self) -> Contents:
+        caption = "" if self._batch_shape else self._caption
+        facts = self._facts() | {"chains": False, "method": caption}
+        values = {"report": {"figures": self.figures}}
+        return Contents(facts, values, {"draws": (self.draws, {})}, len(self._batch_shape))
+
+    @property
+    def _caption(self) -> str:
+        return self.saved.method if self.saved else self.findings.caption()
+
+    @property
+    def _batch_shape(self) -> tuple[int, ...]:
+        return np.shape(self.log_evidence)
+
+    def _figures(self) -> dict[str, Any]:
+        return {name: getattr(self.findings, name) for name in self.findings.figures}
+
+    def _find_problems(self) -> Iterator[Problem]:
+        findings = self.findings
+        if not findings.valid_proposal:
+            yield Problem("setting", "A parameter of the proposal is out of range.")
+            return
+        rounding = np.finfo(findings.log_evidence.dtype).eps * abs(findings.log_evidence)
+        yield from precision_problems(take(self.draws, None), rounding)
+        yield from findings.problems(len(jax.tree.leaves(self.draws)[0]))
+
+    def __getattr__(self, name: str) -> Any:
+        # Only the figure that is asked for, since another may take a sort to compute.
+        if not name.startswith("_") and self.findings and name in self.findings.figures:
+            return getattr(self.findings, name)
+        return super().__getattr__(name)
 
     def __repr__(self) -> str:
-        text = f"draws: {jax.tree.map(np.shape, self.draws)}"
-        if isinstance(self.log_evidence, np.floating):
-            text += f"; {self.findings.caption()}"
-        return f"Particles({text})"
-
-
-class _Captioned(Summary):
-    def __init__(self, table: Summary, caption: str) -> None:
-        vars(self).update(vars(table))
-        self._caption = caption
-
-    def to_string(self, max_rows: int | None = None) -> str:
-        return f"{super().to_string(max_rows)}\n{self._caption}"
-
-    def _repr_html_(self) -> str:
-        return f"{super()._repr_html_()}<p>{html.escape(self._caption)}</p>"
+        parts = [f"draws: {jax.tree.map(np.shape, self.draws)}"]
+        if isinstance(self.log_evidence, np.floating):  # one run, on the host
+            parts.append(self._caption)
+        return f"Particles({'; '.join(filter(None, parts))})"
 
 
 def fault_problems(nan: int, infinite: int, proposals: int) -> Iterator[Problem]:

@@ -1,5 +1,6 @@
 """A table of estimates and diagnostics, with one row per scalar of the draws."""
 
+import dataclasses
 import html
 import math
 import unicodedata
@@ -10,39 +11,50 @@ import numpy as np
 
 from jaxmcmc.core.names import named_leaves
 from jaxmcmc.diagnostics import estimators
-from jaxmcmc.diagnostics.arrays import chain_array, real_array
+from jaxmcmc.diagnostics.arrays import chain_array, constant, real_array
 from jaxmcmc.diagnostics.elements import Elements
 
 ESTIMATES = ("mean", "sd", "5%", "50%", "95%")
 DIAGNOSTICS = ("mcse", "ess_bulk", "ess_tail", "rhat")
 MAX_ROWS = 40
 GAP = "..."
+_OF_A_CONSTANT = {"sd": 0, "mcse": 0, "ess_bulk": np.nan, "ess_tail": np.nan, "rhat": np.nan}
 
 
-def summarize(draws: Any, *, chains: bool = True) -> Summary:
+def summarize(
+    draws: Any, *, chains: bool = True, excuse_constants: bool = False, caption: str = ""
+) -> Summary:
     """Summarise a pytree of arrays with leading (chain, draw) axes.
 
-    With `chains=False` the arrays have one leading axis, and the diagnostics are left out.
+    With `chains=False` the arrays have one leading axis, and the diagnostics are left out. A
+    constant variable fails them, unless `excuse_constants` says that it has nothing to explore.
     """
     estimator = estimators.full_description if chains else estimators.description
-    shapes, tables = [], []
+    shapes, tables, masks = [], [], []
     for name, leaf in named_leaves(draws):
         label = f"the draws of {name!r}"
         x = chain_array(leaf if chains else real_array(np.atleast_1d(leaf), label)[None], label)
         shapes.append((name, x.shape[2:]))
         tables.append([np.ravel(column) for column in estimators.evaluate(estimator, x)])
+        masks.append(np.ravel(constant(x)) & (excuse_constants or not chains))
     if not tables:
         raise ValueError("there are no draws to summarise")
-    columns = ESTIMATES + DIAGNOSTICS if chains else ESTIMATES
-    return Summary(Elements(shapes), dict(zip(columns, np.hstack(tables))))
+    columns = dict(zip(ESTIMATES + DIAGNOSTICS, np.hstack(tables)))
+    fixed = np.hstack(masks)
+    for column in columns.keys() & _OF_A_CONSTANT:
+        columns[column][fixed] = _OF_A_CONSTANT[column]
+    return Summary(Elements(shapes), columns, fixed, caption)
 
 
+@dataclasses.dataclass(eq=False, repr=False)
 class Summary:
     """Print it, or read `summary["beta"]["mean"]` for a leaf and `summary["beta[0]"]` for a row."""
 
-    def __init__(self, elements: Elements, columns: dict[str, np.ndarray]) -> None:
-        self._elements = elements
-        self._columns = columns
+    _elements: Elements
+    _columns: dict[str, np.ndarray]
+    _fixed: np.ndarray
+    """The rows that have nothing to explore."""
+    _caption: str
 
     def __getitem__(self, name: str) -> dict[str, Any]:
         try:
@@ -83,7 +95,7 @@ class Summary:
             name, *numbers = row
             padded = name + " " * (widths[0] - _width(name))
             lines.append("  ".join([padded, *map(str.rjust, numbers, widths[1:])]).rstrip())
-        return "\n".join([*lines, note]).rstrip()
+        return "\n".join(filter(None, [*lines, note, self._caption]))
 
     def __repr__(self) -> str:
         return self.to_string(MAX_ROWS)
@@ -102,7 +114,7 @@ class Summary:
         return (
             '<table class="tex2jax_ignore mathjax_ignore" style="text-align: right">'
             f"{caption}<thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>"
-        )
+        ) + (f"<p>{html.escape(self._caption)}</p>" if self._caption else "")
 
     def _cells(self, max_rows: int | None) -> tuple[list[list[str]], str]:
         """The header and the rows as text, and a note if any rows are left out."""
@@ -113,7 +125,7 @@ class Summary:
                 table.append([GAP] + [""] * len(self._columns))
             if row < len(self):
                 values = {column: float(x[row]) for column, x in self._columns.items()}
-                table.append([self._elements.name(row), *_format_row(values)])
+                table.append([self._elements.name(row), *_format_row(values, self._fixed[row])])
         if len(shown) == len(self):
             return table, ""
         worst = ", including the worst by R-hat and ESS" if "rhat" in self._columns else ""
@@ -126,25 +138,32 @@ class Summary:
             raise ValueError(f"max_rows must be at least 1 or None, not {max_rows}")
         worst: list[int] = []
         if "rhat" in self._columns:
-            scores = [-self._columns["rhat"], self._columns["ess_bulk"], self._columns["ess_tail"]]
-            nan_first = np.argsort(np.fmax(scores, -np.inf), kind="stable")
+            scores: Any = [
+                -self._columns["rhat"],
+                self._columns["ess_bulk"],
+                self._columns["ess_tail"],
+            ]
+            scores = np.where(self._fixed, np.inf, np.fmax(scores, -np.inf))
+            nan_first = np.argsort(scores, kind="stable")
             worst = nan_first[:, : max(1, max_rows // 10)].T.ravel().tolist()
         # Then the first rows of every leaf, so that a large leaf cannot crowd out a small one.
         leading = np.argsort(self._elements.offsets(), kind="stable")[:max_rows].tolist()
         return sorted(list(dict.fromkeys(worst + leading))[:max_rows])
 
 
-def _format_row(row: dict[str, float]) -> list[str]:
+def _format_row(row: dict[str, float], fixed: bool) -> list[str]:
     # The central interval gives the digits when outliers inflate the sd.
     spreads = [spread for spread in (row["sd"], row["95%"] - row["5%"]) if 0 < spread < math.inf]
 
     def cell(column: str, value: float) -> str:
+        if fixed and math.isnan(value):
+            return "-"
         if column == "rhat":
             return f"{value:.3f}" if value < 1000 else f"{value:.1e}"
         if column.startswith("ess"):
             return f"{value:.0f}"
-        if not (spreads and math.isfinite(value)):
-            return f"{value:.15g}"
+        if fixed or not (spreads and math.isfinite(value)):
+            return f"{value:z.15g}" if value.is_integer() else f"{value:.6g}"
         if column == "mcse":
             return _to_precision(value, (value or min(spreads)) / 10)
         # Not a power of ten, or rows with an sd near 1 would differ in their digits.

@@ -1,18 +1,18 @@
 """From the chains' last state to a `Result`, the same way for `sample` and `run`."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from jaxmcmc.core.arrays import PyTree
+from jaxmcmc.constraints import CorrelationCholesky
+from jaxmcmc.core.arrays import PyTree, is_traced
 from jaxmcmc.core.report import Reporter
 from jaxmcmc.core.state import State
 from jaxmcmc.engine.job import Job
 from jaxmcmc.engine.loop import Tally
 from jaxmcmc.results.problems import Flags, Problem
+from jaxmcmc.results.problems.outliers import MANY_CHAINS, outlying
 from jaxmcmc.results.result import Result
-from jaxmcmc.sampling.probes import probe
+from jaxmcmc.sampling.labels import probe_labels
+from jaxmcmc.sampling.probes import Evaluate, probe
 
 
 class Record(NamedTuple):
@@ -25,13 +25,14 @@ class Record(NamedTuple):
     tally: Tally
     steps: int
     """Since the warm-up."""
+    starts: PyTree = None
+    """The first positions."""
 
 
 class Checks(NamedTuple):
     """What a driver can tell of the job, once the chains have stopped."""
 
-    evaluate: Callable[[list[PyTree]], Any]
-    """The log densities, shaped (probe, chain), of a list of positions with a chain axis each."""
+    evaluate: Evaluate
     conditional_errors: dict[str, Any]
     valid_settings: Any
 
@@ -44,24 +45,26 @@ def finalize(
     shortfall: Problem | None = None,
 ) -> Result:
     """A checkpoint's snapshot has no `checks`. A `shortfall` says why the run ended early."""
-    reporter = job.kernel.reporter(job.target)
-    flags = Flags(record.tally, np.True_, None, None, {}, record.steps, reporter)
+    draws, state, target = record.draws, record.state, job.target
+    chains, derived = len(state.valid), job.keep is not None
+    flags = Flags(
+        record.tally,
+        record.steps,
+        job.kernel.reporter(target) if record.steps else Reporter(),  # with nothing to report yet
+        checks.conditional_errors if checks else {},
+        cholesky=tuple(
+            leaf.name for leaf, c in target.moving_leaves if isinstance(c, CorrelationCholesky)
+        ),
+        start=record.starts if derived and chains == 1 else None,
+    )
     if checks:
-        flags = flags.replace(
-            valid_settings=checks.valid_settings, conditional_errors=checks.conditional_errors
-        )
+        flags = flags.replace(valid_settings=checks.valid_settings)
     if checks and job.uses_density:
-        rounding, improper = probe(record.state.position, checks.evaluate)
-        flags = flags.replace(rounding=rounding, improper=improper)
-    if not record.steps:  # the kernel has nothing to report yet
-        flags = flags.replace(reporter=Reporter())
+        # Under a trace, it is not known yet whether any chain is outlying.
+        valleys = diagnose and chains >= MANY_CHAINS and (is_traced(draws) or bool(outlying(draws)))
+        flags = flags.replace(**probe(target, state.position, checks.evaluate, valleys))
+    if checks and diagnose:
+        flags = flags.replace(**probe_labels(job, draws, state.position, checks.evaluate))
     return Result(
-        record.draws,
-        record.stats,
-        record.state,
-        flags,
-        record.warmup_draws,
-        derived=job.keep is not None,
-        diagnose=diagnose,
-        shortfall=shortfall,
+        draws, record.stats, state, flags, record.warmup_draws, derived, diagnose, shortfall
     )

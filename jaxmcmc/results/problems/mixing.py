@@ -6,21 +6,25 @@ from typing import Any
 
 import numpy as np
 
-from jaxmcmc.core.arrays import PyTree, is_float
+from jaxmcmc.core.arrays import PyTree
 from jaxmcmc.core.names import element_name, named_leaves
 from jaxmcmc.diagnostics import convergence, nested_rhat
+from jaxmcmc.diagnostics.arrays import constant
 from jaxmcmc.results.problems.base import Problem
 
+MORE_DRAWS = "Take more draws (`thin` saves memory), or reparameterise."
 _SEVERAL_MODES = " If the chains sit in separate modes, use mc.Tempering()."
-MORE_DRAWS = "Take more draws (`thin` saves memory) and a longer warmup, or reparameterise."
 _MOST_DRAWS = 2**21
 _SHORT = 1000
 
 
 def mixing_problems(
-    draws: PyTree, superchains: int = 0, advice: str = MORE_DRAWS
+    draws: PyTree, superchains: int = 0, advice: str = MORE_DRAWS, explained: bool = False
 ) -> Iterator[Problem]:
-    """If `superchains` is not 0, chains whose numbers are equal modulo it began at one point."""
+    """If `superchains` is not 0, chains whose numbers are equal modulo it began at one point.
+
+    `explained` says that the `advice` names the cause, so that no other is guessed at.
+    """
     leaves = [(name, _thinned(x)) for name, x in named_leaves(draws) if x.size]
     if not leaves:
         return
@@ -46,14 +50,15 @@ def mixing_problems(
                 f"Poor mixing: {name} is {rhat.max():.3f} for {worst(high, np.argmax(rhat))}, and "
                 f"should be under {limit:.3g}. The chains, or their halves, disagree. "
                 + advice
-                + _SEVERAL_MODES * bool(rhat.max() > 1.1 and chains > 1),
+                + _SEVERAL_MODES * bool(rhat.max() > 1.1 and chains > 1 and not explained),
             )
 
     disagreements: list[Problem] = []
     if nested:
         each = [_across_time(x) if apart else _across_chains(x, superchains) for _, x in leaves]
         rhat, limit = np.concatenate([np.ravel(rhat) for rhat, _ in each]), each[0][1]
-        disagreements += disagreement("nested R-hat", np.where(rhat < np.inf, rhat, 1), limit)
+        varies = ~np.concatenate([np.ravel(constant(x)) for _, x in leaves]) & (rhat < np.inf)
+        disagreements += disagreement("nested R-hat", np.where(varies, rhat, 1), limit)
     if length < 4:
         yield from disagreements
         return
@@ -65,14 +70,7 @@ def mixing_problems(
             f"Some draws of {worst(broken, np.argmax(broken))} are NaN or infinite. Look for an "
             "overflow in the density or in `keep`.",
         )
-    if np.any(constant := ess == 0):
-        yield Problem(
-            "constant",
-            f"{worst(constant, np.argmax(constant))} is constant in every chain, so nothing shows "
-            "that it was explored. Declare any parameter that must be whole as "
-            "mc.constraints.integer, and check that its block can move it, and the precision.",
-        )
-    rhat, ess = np.where(broken | constant, 1, rhat), np.where(broken | constant, np.inf, ess)
+    rhat, ess = np.where(broken, 1, rhat), np.where(broken, np.inf, ess)
     # The largest of many R-hats is higher by chance alone, and so is that of short chains.
     limit = 1.01 + 0.005 * math.log10(len(rhat))
     limit = math.sqrt(limit**2 + 20 / length) if nested else limit
@@ -114,15 +112,8 @@ def _thinned(x: np.ndarray) -> np.ndarray:
 
 
 def scores(x: np.ndarray) -> np.ndarray:
-    """Each element's R-hat and lowest ESS."""
+    """Each element's R-hat and lowest ESS. A constant passes: `constant_problems` judges it."""
     rhat, bulk, tail = convergence(x)
     # A discrete variable's tail quantile may be its only value there, which leaves no tail ESS.
-    ess = np.where(tail > 0, np.minimum(bulk, tail), bulk)
-    if x.ndim > 3 and x.shape[-1] == x.shape[-2] and np.any(ess > 0):
-        # The fixed entries of a Cholesky factor have nothing to explore.
-        size = x.shape[-1]
-        fixed = (ess == 0) & np.tri(size, dtype=bool).T & (x[0, 0] == np.eye(size))
-        rhat, ess = np.where(fixed, 1, rhat), np.where(fixed, np.inf, ess)
-    if not is_float(x.dtype) and np.any(ess > 0):  # among many labels, some are certain
-        rhat, ess = np.where(ess == 0, 1, rhat), np.where(ess == 0, np.inf, ess)
-    return np.stack([np.ravel(rhat), np.ravel(ess)])
+    ess, fixed = np.where(tail > 0, np.minimum(bulk, tail), bulk), constant(x)
+    return np.stack([np.where(fixed, 1, rhat).ravel(), np.where(fixed, np.inf, ess).ravel()])

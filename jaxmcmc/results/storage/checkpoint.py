@@ -6,15 +6,15 @@ import shutil
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, BinaryIO, NoReturn
+from typing import Any, BinaryIO, NoReturn, Protocol
 
 import jax
 import numpy as np
 
 from jaxmcmc.core.arrays import PyTree
-from jaxmcmc.results.result import Result
-from jaxmcmc.results.storage.file import Contents, File, file_at, lock, unlock
-from jaxmcmc.results.storage.results import contents_of, tables_of
+from jaxmcmc.results.storage.contents import Contents
+from jaxmcmc.results.storage.file import File, Index
+from jaxmcmc.results.storage.paths import PathLike, file_at, lock, sync_folder_of, unlock
 from jaxmcmc.results.storage.tables import Table
 from jaxmcmc.version import VERSION
 
@@ -23,7 +23,12 @@ _SAVING_SHARE = 0.01
 
 _LONGEST_WAIT = 60.0
 
-Snapshot = Callable[[], tuple[Result, PyTree]]
+
+class Savable(Protocol):
+    def contents(self) -> Contents: ...
+
+
+type Snapshot = Callable[[], tuple[Savable, PyTree]]
 """Makes a result without draws, and what the driver needs to go on from there."""
 
 
@@ -33,13 +38,15 @@ class Checkpoint:
     A thread does the writing while the chains go on. Its errors are raised by a later call.
     """
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = file_at(path)
+    def __init__(self, path: PathLike) -> None:
+        self.path = file_at(path, create=True)
         self._stream: BinaryIO | None = None
         self._writer = ThreadPoolExecutor(1, "jaxmcmc-checkpoint")
         self._writing: Future[Any] | None = None
         self._pending: tuple[Snapshot, Future[dict[str, Table]]] | None = None
-        self._saved: Contents | None = None
+        self._saved: Index | None = None
+        self._finished = False
+        """Whether the file holds a finished run, to which this one has added no row."""
         self._due = 0.0
 
     def open(self, identity: dict[str, str], start_lp: np.ndarray) -> PyTree:
@@ -51,13 +58,15 @@ class Checkpoint:
         self._stream = open(self.path, "r+b", buffering=0, opener=create_if_missing)  # noqa: SIM115
         lock(self._stream)
         self.file, self._identity, self._start_lp = File(self._stream), identity, start_lp
-        if not (contents := self.file.read()):
+        if not (index := self.file.read()):
             self.file.create()
+            sync_folder_of(self.path)
             return None
-        self._require_same_job(contents)
-        self._saved = contents
-        self.file.tables = {name: table for name, table in contents.tables.items() if table.rows}
-        return contents.values["internal"]["resume"]
+        self._require_same_job(index)
+        self._saved = index
+        self._finished = all(kind != "unfinished" for kind, _ in index.facts["problems"])
+        self.file.tables = {name: table for name, table in index.tables.items() if table.rows}
+        return index.values["internal"]["resume"]
 
     def close(self) -> None:
         self._writer.shutdown()
@@ -72,6 +81,7 @@ class Checkpoint:
 
     def append(self, name: str, rows: PyTree) -> None:
         self._wait()  # so that rows cannot pile up in memory
+        self._finished = False
         self._submit(lambda: self.file.append(name, rows, axis=1))
 
     def arrays(self, name: str, rows: int) -> PyTree:
@@ -80,6 +90,8 @@ class Checkpoint:
 
     def record(self, snapshot: Snapshot) -> None:
         """Note that the run has come this far, and save that unless the last save is recent."""
+        if self._finished:
+            return
         if self._writing and self._writing.done():
             self._wait()
         self._pending = snapshot, self._submit(lambda: dict(self.file.tables))
@@ -91,31 +103,34 @@ class Checkpoint:
         if not self._pending:
             return
         began, (snapshot, tables) = time.monotonic(), self._pending
-        state = self._contents(*snapshot(), {})
+        result, resume = snapshot()
+        state = self._index(result.contents(), resume, {})
         preparing = time.monotonic() - began
 
         def commit() -> None:
             began = time.thread_time()
-            contents = state._replace(tables=state.tables | tables.result())
-            grown = _size(contents) - _size(self._saved or contents)
-            self.file.commit(contents, room=2 * grown + 2**12)
+            index = state._replace(tables=state.tables | tables.result())
+            grown = _size(index) - _size(self._saved or index)
+            self.file.commit(index, room=2 * grown + 2**12)
             work = preparing + time.thread_time() - began
-            self._saved = contents
+            self._saved = index
             self._due = time.monotonic() + min(_LONGEST_WAIT, work / _SAVING_SHARE)
 
         self._due = math.inf
         self._submit(commit)
         self._pending = None
 
-    def finish(self, result: Result, resume: PyTree) -> None:
+    def finish(self, result: Savable, resume: PyTree) -> None:
         """Save the result's problems too, if it covers all the draws in the file."""
         self._wait()
-        contents = self._contents(result, resume, self.file.tables)
-        rows = jax.tree.leaves((result.draws, result.stats))
-        whole = all(x.shape[1] == contents.tables["draws"].rows for x in rows)
-        news = self._pending or not self._saved or contents.facts != self._saved.facts
-        if whole and news:
-            self.file.commit(contents)
+        contents = result.contents()
+        index = self._index(contents, resume, self.file.tables)
+        rows = jax.tree.leaves(contents.tables["draws"])
+        whole = all(x.shape[1] == index.tables["draws"].rows for x in rows)
+        # Of draws that are there already, a call that skips the diagnostics knows nothing new.
+        rechecked = index.facts["diagnosed"] and self._saved and index.facts != self._saved.facts
+        if whole and (rechecked or not self._finished):
+            self.file.commit(index)
         else:
             self.flush()
             self._wait()
@@ -135,15 +150,14 @@ class Checkpoint:
         if self._writing:
             self._writing.result()
 
-    def _contents(self, result: Result, resume: PyTree, tables: dict[str, Table]) -> Contents:
-        unbegun = {name: Table.of(rows, 1, 0) for name, rows in tables_of(result).items()}
-        contents = contents_of(result, unbegun | tables)
-        contents.facts["identity"] = self._identity
+    def _index(self, contents: Contents, resume: PyTree, tables: dict[str, Table]) -> Index:
+        unbegun = {name: Table.of(rows, 1, 0) for name, rows in contents.tables.items()}
         contents.values["internal"] |= {"resume": resume, "start_lp": self._start_lp}
-        return contents
+        facts = contents.facts | {"identity": self._identity}
+        return Index(facts, contents.values, unbegun | tables)
 
-    def _require_same_job(self, contents: Contents) -> None:
-        facts, versions = contents.facts, contents.facts["versions"]
+    def _require_same_job(self, index: Index) -> None:
+        facts, versions = index.facts, index.facts["versions"]
         if "identity" not in facts:
             self.refuse("it is a saved result, not a checkpoint")
         if versions["jaxmcmc"] != VERSION:
@@ -154,7 +168,7 @@ class Checkpoint:
                 hint = f", or JAX {versions['jax']} traced it differently" if moved else ""
                 self.refuse(f"it was made with a different `{name}`{hint}")
         # A trace does not show what a host callback computes. Other hardware may round otherwise.
-        before = contents.values["internal"]["start_lp"]
+        before = index.values["internal"]["start_lp"]
         rounding = np.finfo(before.dtype).eps ** 0.5
         if not np.allclose(before, self._start_lp, rtol=rounding, atol=rounding):
             self.refuse("it was made with a different `logdensity`")
@@ -166,5 +180,5 @@ class Checkpoint:
         )
 
 
-def _size(contents: Contents) -> int:
-    return max(table.end for table in contents.tables.values())
+def _size(index: Index) -> int:
+    return max(table.end for table in index.tables.values())

@@ -9,7 +9,6 @@ import mmap
 import os
 import struct
 import zlib
-from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 import jax
@@ -35,41 +34,12 @@ class Header(NamedTuple):
     """Of the index; 0 until the first save."""
 
 
-class Contents(NamedTuple):
+class Index(NamedTuple):
     facts: dict[str, Any]
     """Plain JSON."""
     values: PyTree
     """Small arrays, which every save writes anew."""
     tables: dict[str, Table]
-
-
-def file_at(path: str | os.PathLike[str]) -> Path:
-    if not isinstance(path, str | os.PathLike):
-        raise TypeError(f"Expected a path, such as 'run.mcmc'; got {type(path).__name__}.")
-    found = Path(path).expanduser()
-    if not found.parent.is_dir():
-        raise FileNotFoundError(f"There is no folder {found.parent} for the file {found.name}.")
-    return found / "run.mcmc" if found.is_dir() else found
-
-
-def lock(stream: BinaryIO) -> None:
-    """Hold the file until `unlock`, or until it is closed or the process dies."""
-    import fcntl  # not on Windows, which can still save and load
-
-    try:
-        fcntl.flock(stream, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        raise ValueError(
-            f"{stream.name} is in use: another run is saving its checkpoints there. Wait for it, "
-            "or use another path."
-        ) from None
-
-
-def unlock(stream: BinaryIO) -> None:
-    """Closing is not enough while a memory map or a forked child shares the descriptor."""
-    import fcntl
-
-    fcntl.flock(stream, fcntl.LOCK_UN)
 
 
 class File:
@@ -79,26 +49,29 @@ class File:
         self.stream = stream
         self.tables: dict[str, Table] = {}
 
-    def read(self) -> Contents | None:
+    def read(self) -> Index | None:
         """The last save, checked from end to end; None if there has been none."""
+        if index := self.read_index():
+            for table in index.tables.values():
+                self._require(self.checksum(table) == table.crc32, "its draws fail their checksum")
+            self.tables = dict(index.tables)
+        return index
+
+    def read_index(self) -> Index | None:
         if not os.fstat(self.stream.fileno()).st_size:
             return None
         header = self._header()
-        index = self._read(header.offset, header.size)
+        encoded = self._read(header.offset, header.size)
         if header != self._header():  # a live run has just saved again
-            return self.read()
+            return self.read_index()
         if header == Header():
             return None
-        self._require(len(index) == header.size, "it is truncated")
-        self._require(zlib.crc32(index) == header.crc32, "its index fails its checksum")
+        self._require(len(encoded) == header.size, "it is truncated")
+        self._require(zlib.crc32(encoded) == header.crc32, "its index fails its checksum")
         try:
-            contents = _decode(index)
-            for table in contents.tables.values():
-                self._require(self._checksum(table) == table.crc32, "its draws fail their checksum")
+            return _decode(encoded)
         except (KeyError, IndexError, TypeError, struct.error) as error:
-            self._require(False, f"its index makes no sense ({error!r})")
-        self.tables = dict(contents.tables)
-        return contents
+            raise self._damage(f"its index makes no sense ({error!r})") from None
 
     def arrays(self, name: str, rows: int | None = None) -> PyTree:
         """A table's arrays, or their first `rows`."""
@@ -121,11 +94,11 @@ class File:
             self._write(table.end, packed)
             self.tables[name] = table.extended(packed)
 
-    def commit(self, contents: Contents, room: int = 0) -> None:
+    def commit(self, index: Index, room: int = 0) -> None:
         """Save, leaving `room` bytes for rows to come; with none, the file ends up compact."""
-        index, place = _encode(contents), self._end + room
-        if self._point_to(index, place) != place and not room:
-            self._point_to(index, place)
+        encoded, place = _encode(index), self._end + room
+        if self._point_to(encoded, place) != place and not room:
+            self._point_to(encoded, place)
         if not room:
             header = self._header()
             self.stream.truncate(header.offset + header.size)
@@ -157,7 +130,7 @@ class File:
             )
         return header
 
-    def _checksum(self, table: Table) -> int:
+    def checksum(self, table: Table) -> int:
         crc32 = 0
         for start in range(table.offset, table.end, _CACHED_BYTES):
             size = min(_CACHED_BYTES, table.end - start)
@@ -167,10 +140,13 @@ class File:
 
     def _require(self, holds: bool, fault: str) -> None:
         if not holds:
-            raise ValueError(
-                f"{self.stream.name} is damaged: {fault}. It has been left as it was. Restore a "
-                "copy, or start again at another path."
-            )
+            raise self._damage(fault)
+
+    def _damage(self, fault: str) -> ValueError:
+        return ValueError(
+            f"{self.stream.name} is damaged: {fault}. It has been left as it was. Restore a copy, "
+            "or start again at another path."
+        )
 
     def _read(self, offset: int, size: int) -> bytes:
         """Fewer bytes than asked for only at the end of the file."""
@@ -192,17 +168,17 @@ def _overlap(header: Header, start: int, size: int) -> bool:
     return start < header.offset + header.size and header.offset < start + size
 
 
-def _encode(contents: Contents) -> bytes:
-    row = jax.tree.map(lambda x: np.asarray(x)[None], contents.values)
+def _encode(index: Index) -> bytes:
+    row = jax.tree.map(lambda x: np.asarray(x)[None], index.values)
     values = Table.of(row, 0, 0)
     [packed] = values.pack(row)
-    tables = {name: table._asdict() for name, table in contents.tables.items()}
-    document = contents.facts | {"tables": tables, "values": values.extended(packed)._asdict()}
+    tables = {name: table._asdict() for name, table in index.tables.items()}
+    document = index.facts | {"tables": tables, "values": values.extended(packed)._asdict()}
     text = json.dumps(document, ensure_ascii=False).encode("utf-8", "surrogatepass")
     return _LENGTH.pack(len(text)) + text + packed.tobytes()
 
 
-def _decode(index: bytes) -> Contents:
+def _decode(index: bytes) -> Index:
     end = _LENGTH.size + _LENGTH.unpack_from(index)[0]
     facts = json.loads(index[_LENGTH.size : end].decode("utf-8", "surrogatepass"))
 
@@ -210,4 +186,4 @@ def _decode(index: bytes) -> Contents:
         return Table(*(entry[field] for field in Table._fields))
 
     tables = {name: table(entry) for name, entry in facts.pop("tables").items()}
-    return Contents(facts, take(table(facts.pop("values")).unpack(index[end:]), 0), tables)
+    return Index(facts, take(table(facts.pop("values")).unpack(index[end:]), 0), tables)

@@ -1,15 +1,17 @@
 """Pytrees as JSON and back, by their names alone: no class is looked up and no code is run."""
 
+from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
 import numpy as np
+from jax.tree_util import DictKey, FlattenedIndexKey, GetAttrKey, SequenceKey
 
 from jaxmcmc.core.arrays import PyTree
 from jaxmcmc.core.names import named_leaves
 
-Node = dict[str, Any] | None
+type Node = dict[str, Any] | None
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -39,7 +41,7 @@ class Record:
         return f"{self.__kind}({', '.join(f'{k}={v!r}' for k, v in vars(self).items())})"
 
     def tree_flatten_with_keys(self) -> tuple[list[Any], Any]:
-        children = [(jax.tree_util.DictKey(key), child) for key, child in vars(self).items()]
+        children = [(DictKey(key), child) for key, child in vars(self).items()]
         return children, (self.__kind, *vars(self))
 
     def tree_flatten(self) -> tuple[list[Any], Any]:
@@ -60,6 +62,8 @@ def describe(tree: PyTree, leaf: Callable[[Any], dict[str, Any]]) -> Node:
     children = [[_key(entry), describe(child, leaf)] for (entry,), child in found]
     if type(tree) in (list, tuple):
         return {"node": type(tree).__name__, "children": children}
+    if isinstance(tree, OrderedDict):  # JAX sorts the keys of any other dict
+        return {"node": "dict", "ordered": True, "children": children}
     if isinstance(tree, Mapping):
         return {"node": "dict", "children": children}
     kind = tree.tree_flatten()[1][0] if isinstance(tree, Record) else type(tree).__name__
@@ -76,7 +80,7 @@ def build(node: Node, leaf: Callable[[dict[str, Any]], Any]) -> PyTree:
     if node["node"] == "record":
         return Record(node["type"], children)
     if node["node"] == "dict":
-        return children
+        return OrderedDict(children) if node.get("ordered") else children
     return {"list": list, "tuple": tuple}[node["node"]](children.values())
 
 
@@ -113,8 +117,12 @@ def _key(entry: Any) -> Any:
             return plain(key.item())
         return key if type(key) in (int, float, bool, type(None)) else str(key)
 
-    names = (name for name in ("key", "name", "idx") if hasattr(entry, name))
-    return plain(getattr(entry, next(names, ""), entry))
+    match entry:
+        case DictKey(key=key) | FlattenedIndexKey(key=key):
+            return plain(key)
+        case GetAttrKey(name=key) | SequenceKey(idx=key):
+            return key
+    return plain(entry)
 
 
 def _hashable(key: Any) -> Any:
