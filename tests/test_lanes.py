@@ -1,5 +1,7 @@
 """`in_lanes` computes what `vmap` does."""
 
+import equinox as eqx
+import equinox.internal as eqxi
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -129,5 +131,51 @@ def test_a_batch_is_spared_the_padding():
         return Stream((word, word), 0, np.float32).normal((11,))
 
     words = np.arange(3, dtype=np.uint32)
-    assert "with_padding" in str(jax.make_jaxpr(draw)(words[0]))
-    assert str(jax.make_jaxpr(in_lanes(draw))(words)).count("optimization_barrier") == 1
+    assert "jaxmcmc_padding" in str(jax.make_jaxpr(draw)(words[0]))
+    assert "jaxmcmc_padding" not in str(jax.make_jaxpr(in_lanes(draw))(words))
+
+
+@jax.jit
+def with_padding(x):
+    return x + 1
+
+
+def checked(x):
+    return eqx.error_if(x, jnp.any(x > 100), "too large") * 2
+
+
+def checkpointed(x):
+    def total(x):
+        def turn(state):
+            return state[0] + 1, state[1] * x
+
+        limit = 1 + jnp.argmax(x)
+        loop = {"max_steps": 8, "kind": "checkpointed"}
+        return eqxi.while_loop(lambda state: state[0] < limit, turn, (0, x), **loop)[1].sum()
+
+    return jax.value_and_grad(total)(x)
+
+
+def referenced(x):
+    total = jax.new_ref(x)
+    total[1:] += x[:-1]
+    return total[...]
+
+
+def accumulated(x):
+    total = jax.new_ref(jnp.zeros(6))  # which `vmap` leaves unbatched
+    total[...] += x
+    return total[...]
+
+
+def loop_of_its_own_batch(x):
+    return jax.vmap(lambda y: lax.while_loop(lambda z: z < 3, lambda z: z + 1, y))(x)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [with_padding, checked, checkpointed, referenced, accumulated, loop_of_its_own_batch],
+)
+def test_a_batch_gives_what_each_gives_alone(function, x64):
+    rows = RNG.normal(size=(6, 6))
+    assert_same(*jax.jit(lambda x: (in_lanes(function)(x), lax.map(function, x)))(rows))

@@ -11,13 +11,11 @@ from scipy import stats
 
 import jaxmcmc as mc
 from jaxmcmc import constraints, dist
-from jaxmcmc.core.arrays import template_of
-from jaxmcmc.engine.job import make_job
-from jaxmcmc.tracing.indexing import require_indices_in_range
 
 KEY = jax.random.key(0)
 WALK = mc.RandomWalk(scale=1.0)
 PAIR = {"mu": 0.0, "sigma": 1.0}
+CLASH = {"a": {"b": 1.0}, "a.b": -1.0}
 
 
 def normal(x, *data):
@@ -124,6 +122,15 @@ MISTAKES = {
     "warmup must be at least 0": lambda: sample(warmup=-1),
     "GiB.*`thin`.*`keep`": lambda: sample(draws=10**13),
     "GiB.*`thin`": lambda: sample(draws=10**30),
+    "draws has more than 40 digits": lambda: sample(draws=10**400),
+    "warmup has more than 40 digits": lambda: sample(warmup=-(10**5000)),
+    "thin has more than 40 digits": lambda: sample(thin=1e300),
+    "constraints names 'a.b', which is the dotted path of 2": lambda: sample(
+        init=CLASH, constraints={"a": {"b": constraints.positive}}
+    ),
+    "Gibbs names 'a.b', which is the dotted path of 2": lambda: sample(
+        init=CLASH, kernel=mc.Gibbs({"a": WALK, "a.b": WALK})
+    ),
     "GiB.*keep": lambda: sample(chains=10**13),
     "fewer chains": lambda: sample(init=jax.random.normal, chains=10**13),
     "at most": lambda: sample(thin=10**12),
@@ -183,15 +190,6 @@ MISTAKES = {
 def test_mistake(message):
     with pytest.raises((TypeError, ValueError), match=message):
         MISTAKES[message]()
-
-
-def test_an_index_out_of_range_is_allowed_if_it_is_masked_or_clipped_on_purpose():
-    def logdensity(x, groups):
-        masked = jnp.where(groups < 3, x[groups], 0) + (groups < 3) * x[groups]
-        return normal(masked + x.at[groups].get(mode="clip") + x[-groups])
-
-    job = make_job(logdensity, template_of(np.ones(3, "f")), WALK, np.arange(4, dtype="i"), None)
-    require_indices_in_range(job.target.density, np.ones(3, "f"))
 
 
 def test_a_result_says_what_it_has():

@@ -10,6 +10,7 @@ from typing import Any
 import jax
 
 from jaxmcmc.core.arrays import PyTree
+from jaxmcmc.core.frame import keep_order
 from jaxmcmc.core.names import named_leaves
 
 # What NumPyro, PyMC, Stan, BlackJAX and emcee call our arguments.
@@ -130,7 +131,7 @@ def _describe(tree: PyTree) -> str:
             return f"{leaf.dtype}{list(leaf.shape)}"
         return f"{type(leaf).__name__}{f' of {leaf.dtype}' if hasattr(leaf, 'dtype') else ''}"
 
-    if jax.tree_util.all_leaves([tree]):
+    if jax.tree_util.all_leaves([ordered := keep_order(tree)]):
         return kind(tree)
-    leaves = [f"{name}: {kind(leaf)}" for name, leaf in named_leaves(tree)]
+    leaves = [f"{name}: {kind(leaf)}" for name, leaf in named_leaves(ordered)]
     return f"a {type(tree).__name__} ({', '.join(leaves[:12])}{', ...' * (len(leaves) > 12)})"

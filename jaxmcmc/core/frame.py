@@ -1,5 +1,6 @@
-"""A table of data that JAX can trace."""
+"""Containers of data that JAX can trace, and that reach a user's function as they were given."""
 
+import collections
 from collections.abc import Iterator
 from typing import Any
 
@@ -51,3 +52,54 @@ class Frame:
     @classmethod
     def tree_unflatten(cls, names: tuple[Any, ...], columns: Any) -> Frame:
         return cls(dict(zip(names, columns)))
+
+
+@jax.tree_util.register_pytree_with_keys_class
+class _Ordered(dict[Any, Any]):
+    """A dict that JAX does not sort. Its keys need not be comparable.
+
+    Its leaves are in one order all the same, so that the order of the keys compiles nothing.
+    """
+
+    factory: Any = None
+    """A `defaultdict`'s."""
+
+    def tree_flatten_with_keys(self) -> tuple[list[Any], Any]:
+        children = [(jax.tree_util.DictKey(key), self[key]) for key in sorted(self, key=str)]
+        return children, (tuple(self), self.factory)
+
+    @classmethod
+    def tree_unflatten(cls, layout: Any, children: Any) -> _Ordered:
+        keys, factory = layout
+        ordered = cls(dict.fromkeys(keys))
+        ordered.update(zip(sorted(keys, key=str), children))
+        ordered.factory = factory
+        return ordered
+
+
+def keep_order(tree: Any) -> Any:
+    """The tree with each dict replaced by a pytree that keeps its order. See `plain_dicts`."""
+
+    def is_dict(node: Any) -> bool:
+        return type(node) in (dict, collections.defaultdict)
+
+    def replace(node: Any) -> Any:
+        if not is_dict(node):
+            return node
+        ordered = _Ordered({key: keep_order(value) for key, value in node.items()})
+        ordered.factory = None if type(node) is dict else node.default_factory
+        return ordered
+
+    return jax.tree.map(replace, tree, is_leaf=is_dict)
+
+
+def plain_dicts(tree: Any) -> Any:
+    """Undoes `keep_order`."""
+
+    def restore(node: Any) -> Any:
+        if not isinstance(node, _Ordered):
+            return node
+        items = {key: plain_dicts(value) for key, value in node.items()}
+        return collections.defaultdict(node.factory, items) if node.factory else items
+
+    return jax.tree.map(restore, tree, is_leaf=lambda node: isinstance(node, _Ordered))

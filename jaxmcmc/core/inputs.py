@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import math
 import numbers
 import os
 import sys
@@ -13,12 +14,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmcmc.core.arrays import PyTree, as_array, default_int, is_float, is_traced
-from jaxmcmc.core.frame import Frame
+from jaxmcmc.core.frame import Frame, keep_order
 from jaxmcmc.core.names import named_leaves
 from jaxmcmc.tracing.staging import Staged, stage
 
 # Not uint32, which may be a random key.
 _NARROW = (np.int8, np.uint8, np.int16, np.uint16, np.int32)
+_ABSURD = 10**40
+"""Below this, products of counts fit in a float, so callers can say what they would cost."""
 
 
 def precision(dtype: Any) -> contextlib.AbstractContextManager[Any]:
@@ -37,7 +40,9 @@ def under_trace() -> bool:
 def count(value: Any, name: str, least: int = 1) -> int:
     if is_traced(value):
         raise TypeError(f"{name} sets an array's shape, so it must be a Python int, not a tracer.")
-    number = np.asarray(float(value) if type(value) is int and value > 2**62 else value)
+    if isinstance(value, int | float) and _ABSURD < abs(value) < math.inf:
+        raise ValueError(f"{name} has more than 40 digits, and no machine could count that far.")
+    number = np.asarray(float(value) if type(value) is int and abs(value) > 2**62 else value)
     if number.shape or number.dtype.kind not in "iuf" or not float(number).is_integer():
         raise TypeError(f"{name} must be a whole number; got {value!r}.")
     if number < least:
@@ -88,7 +93,7 @@ def as_data(data: PyTree, dtype: np.dtype | None = None) -> PyTree:
             return as_array(leaf, default_int())
         return as_array(leaf, dtype) if is_float(leaf.dtype) and leaf.dtype != dtype else leaf
 
-    return jax.tree.map(convert, data, is_leaf=lambda node: bool(list_shape(node)))
+    return jax.tree.map(convert, keep_order(data), is_leaf=lambda node: bool(list_shape(node)))
 
 
 def list_shape(node: Any) -> tuple[int, ...] | None:
@@ -148,12 +153,13 @@ def stage_density(
             raise TypeError(f"logdensity must return a real number, not {jnp.result_type(lp)}.")
         return jnp.asarray(lp, dtype)
 
-    return stage(logdensity, template, name="logdensity", data=data, then=scalar)
+    staged = stage(logdensity, template, name="logdensity", data=data, then=scalar)
+    return staged.with_free_numbers()
 
 
 def nan_in(data: PyTree) -> str | None:
     """The name of the first array in `data` that holds a NaN."""
-    for name, leaf in named_leaves({"data": data}):
+    for name, leaf in named_leaves({"data": keep_order(data)}):
         concrete = isinstance(leaf, np.ndarray | jax.Array) and not is_traced(leaf)
         if concrete and is_float(leaf.dtype) and np.isnan(np.asarray(leaf)).any():
             return name

@@ -14,6 +14,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.extend.core import Primitive
+from jax.interpreters import batching, mlir
 
 from jaxmcmc.core.arrays import namespace
 from jaxmcmc.core.backend import on_cpu
@@ -117,15 +119,17 @@ class Stream:
         spare = -size % min(vector, 1 << (size - 1).bit_length())
         if not spare or size > 256 or not on_cpu():
             return convert(self.seed(shape), self.dtype)
-        padded = with_padding(convert(self.seed((size + spare,)), self.dtype))
+        padded = padding.bind(convert(self.seed((size + spare,)), self.dtype))
         self._used -= spare
         return lax.optimization_barrier(padded[:size]).reshape(shape)
 
 
-@jax.jit
-def with_padding(x: jax.Array) -> jax.Array:
-    """Keeps XLA from dropping the elements that go unused. A batch in `lanes` does drop them."""
-    return lax.optimization_barrier(x)
+padding = Primitive("jaxmcmc_padding")
+"""Keeps XLA from dropping the elements that go unused. A batch in lanes does drop them."""
+padding.def_impl(lambda x: x)
+padding.def_abstract_eval(lambda kind: kind)
+batching.defvectorized(padding)
+mlir.register_lowering(padding, mlir.lower_fun(lax.optimization_barrier, multiple_results=False))
 
 
 def stream_in_loop(seed: Seed, step: Any, dtype: Any) -> Stream:

@@ -15,6 +15,7 @@ from jaxmcmc.constraints import Constraint
 from jaxmcmc.core.arrays import PyTree, is_float
 from jaxmcmc.core.names import path_name
 from jaxmcmc.core.struct import Struct, static
+from jaxmcmc.tracing.conversions import own_views
 from jaxmcmc.tracing.staging import Staged
 
 _MANY_LEAVES = 8
@@ -210,7 +211,7 @@ class Target(Struct):
                         + " Start a vector from an array, not a list."
                         * leaf.name[-1:].isdigit()
                     )
-        return self.replace(constraints=tuple(matched))
+        return self.replace(constraints=own_views(tuple(matched)))
 
     def require_density(self, kernel: str) -> None:
         if self.density is None:

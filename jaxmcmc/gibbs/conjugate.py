@@ -18,7 +18,7 @@ from jaxmcmc.dist.variates import gamma_noise
 from jaxmcmc.gibbs.conditionals import Direct
 from jaxmcmc.gibbs.discrete import accept_each
 from jaxmcmc.gibbs.families import FAMILIES, Family, far_points, support_of
-from jaxmcmc.gibbs.proofs.proof import Proof, prove
+from jaxmcmc.gibbs.proofs.proof import Premises, Proof, prove
 from jaxmcmc.kernels.base import Kernel
 from jaxmcmc.kernels.slice import slice_line
 from jaxmcmc.kernels.slice_adaptation import Bracket
@@ -42,6 +42,7 @@ class Conjugate(Direct):
     family: type | None = static()
     support: str | None = static(repr=False)
     """The name of the block's declared constraint, if it is some family's support."""
+    premises: Premises = static(repr=False)
 
     def __init__(self, family: type | None = None) -> None:
         if family is not None and not (isinstance(family, type) and family in FAMILIES):
@@ -50,13 +51,16 @@ class Conjugate(Direct):
                 f"Conjugate takes one of the classes {names} from mc.dist, as in "
                 f"mc.Conjugate(mc.dist.Normal); got {family!r}."
             )
-        vars(self).update(family=family, support=None)
+        vars(self).update(family=family, support=None, premises=Premises())
 
     def __repr__(self) -> str:
         return f"Conjugate({self.family.__name__ if self.family else ''})"
 
     def prepare(self, target: Target, data: PyTree) -> Kernel:
         return self.replace(support=declared_support(target))
+
+    def specialize(self, target: Target) -> Kernel:
+        return self.replace(premises=Premises.of(target, self.support or "real"))
 
     def check(self, target: Target) -> None:
         Kernel.check(self, target)
@@ -181,7 +185,7 @@ class Conjugate(Direct):
         return self._pack(target, self._proof(target).shares(target, values))
 
     def _proof(self, target: Target) -> Proof:
-        return prove(target, self.support or "real")
+        return prove(target, self.support or "real", self.premises)
 
     def _is_proved(self, target: Target) -> bool:
         family, terms = self._family(target), self._proof(target).terms
@@ -193,7 +197,8 @@ class Conjugate(Direct):
 
     def _family(self, target: Target) -> Family:
         guess = {"real": dist.Normal, "unit": dist.Beta, "simplex": dist.Dirichlet}
-        law = self.family or proved_family(target, self.support) or guess.get(self.support or "")
+        law = self.family or proved_family(target, self.support, self.premises)
+        law = law or guess.get(self.support or "")
         if law is None:
             raise ValueError(
                 f"Conjugate cannot tell the family of {target.label}. Name it, as in "
@@ -217,9 +222,11 @@ def declared_support(target: Target) -> str | None:
     return supports.pop() if len(supports) == 1 else None
 
 
-def proved_family(target: Target, support: str | None) -> type | None:
+def proved_family(
+    target: Target, support: str | None, premises: Premises | None = None
+) -> type | None:
     """The family that the trace shows the block's conditional to belong to, if there is one."""
-    terms = prove(target, support).terms if support else None
+    terms = prove(target, support, premises).terms if support else None
     for family in FAMILIES.values():
         if terms and family.support == support and family.needs <= terms <= family.terms:
             return family.law

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import inspect
 import math
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -9,11 +10,12 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Jaxpr, Literal, Primitive
 
 from jaxmcmc.core.arrays import is_float
 from jaxmcmc.dist.variates import stirling_poisson_log_prob, textbook_poisson_log_prob
-from jaxmcmc.tracing.jaxpr import CALLS, callee
+from jaxmcmc.tracing import jaxpr
+from jaxmcmc.tracing.jaxpr import CALLS, Equation, Jaxpr
+from jaxmcmc.tracing.outline import outline
 from jaxmcmc.tracing.staging import Trace
 
 # Primitives that only copy elements, and which of their inputs they copy from.
@@ -44,15 +46,18 @@ class Node:
     shape: tuple[int, ...]
     dtype: Any
     value: Any = None
-    primitive: Primitive | None = None
-    params: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    equation: Equation | None = None
     inputs: tuple[Node, ...] = ()
     pick: int = 0
     """Which of the primitive's results it is."""
 
     @property
     def name(self) -> str:
-        return self.primitive.name if self.primitive else ""
+        return self.equation.name if self.equation else ""
+
+    @property
+    def params(self) -> Mapping[str, Any]:
+        return self.equation.params if self.equation else {}
 
     @property
     def size(self) -> int:
@@ -68,14 +73,11 @@ class Node:
         inputs = tuple(renewed[each] for each in self.inputs)
         return self if inputs == self.inputs else dataclasses.replace(self, inputs=inputs)
 
-    def apply(self, arguments: Sequence[Any], **changes: Any) -> Any:
-        assert self.primitive
-        params = {key: changes.get(key, value) for key, value in self.params.items()}
-        return self.primitive.bind(*arguments, **self.primitive.get_bind_params(params))
-
-    def own(self, results: Any) -> Any:
-        assert self.primitive
-        return results[self.pick] if self.primitive.multiple_results else results
+    def apply(self, arguments: Sequence[Any]) -> Any:
+        """The node's value for other inputs, with zeros for any that it reads out of range."""
+        assert self.equation
+        fill = {"fill_value": 0} if "fill_value" in self.params else {}
+        return self.equation.bind(arguments, **fill)[self.pick]
 
 
 class Graph(NamedTuple):
@@ -98,55 +100,46 @@ def graph_of(trace: Trace, textbook: bool = False) -> Graph:
     """With `textbook`, formulas arranged for accuracy give way to ones that show their form."""
     made: dict[Hashable, Any] = {}
 
-    def constant(value: Any, aval: Any) -> Node:
-        if aval.shape or not jnp.issubdtype(aval.dtype, jnp.number):
-            return Node(aval.shape, aval.dtype, value)
-        value = np.asarray(value, aval.dtype)
+    def constant(value: Any, kind: Any) -> Node:
+        if kind.shape or not jnp.issubdtype(kind.dtype, jnp.number):
+            return made.setdefault(id(value), Node(kind.shape, kind.dtype, value))
+        value = np.asarray(value, kind.dtype)
         return made.setdefault((value.dtype, value.tobytes()), Node((), value.dtype, value))
 
-    def inline(body: Any, arguments: Sequence[Node]) -> list[Node]:
-        jaxpr = body if isinstance(body, Jaxpr) else body.jaxpr
-        nodes = dict(zip(jaxpr.invars, arguments, strict=True))
-        for var, value in zip(jaxpr.constvars, getattr(body, "consts", ()), strict=True):
-            nodes[var] = Node(*_shape_and_dtype(var.aval), value)
+    def inline(body: Jaxpr, arguments: Sequence[Node]) -> list[Node]:
+        return jaxpr.evaluate(body, arguments, results, constant)
 
-        def read(atom: Any) -> Node:
-            return constant(atom.val, atom.aval) if isinstance(atom, Literal) else nodes[atom]
-
-        for equation in jaxpr.eqns:
-            inputs = tuple(map(read, equation.invars))
-            nodes.update(zip(equation.outvars, results(equation, inputs)))
-        return list(map(read, jaxpr.outvars))
-
-    def results(equation: Any, inputs: tuple[Node, ...]) -> list[Node]:
-        primitive, params = equation.primitive, equation.params
-        if textbook and primitive.name == "jit" and _is_poisson(params):
+    def results(equation: Equation, arguments: Sequence[Node]) -> list[Node]:
+        inputs = tuple(arguments)
+        if textbook and _is_poisson(equation):
             return inline(_traced(textbook_poisson_log_prob, inputs), inputs)
-        if primitive.name in CALLS:
-            return inline(callee(equation), inputs)
-        outputs = [_shape_and_dtype(var.aval) for var in equation.outvars]
-        if primitive.name == "dot_general" and _is_inner_product(inputs, *outputs[0]):
+        if equation.kind in CALLS:
+            return inline(equation.body, inputs)
+        outputs = list(map(_shape_and_dtype, equation.outputs))
+        if equation.name == "dot_general" and _is_inner_product(inputs, *outputs[0]):
             return inline(_traced(lambda a, b: jnp.sum(a * b), inputs), inputs)
-        fresh = [Node(*out, None, primitive, params, inputs, i) for i, out in enumerate(outputs)]
-        return made.setdefault((primitive, settings(params), inputs), fresh)
+        fresh = [Node(*out, None, equation, inputs, i) for i, out in enumerate(outputs)]
+        return made.setdefault((equation.primitive, settings(equation.params), inputs), fresh)
 
-    inputs = [Node(*_shape_and_dtype(var.aval)) for var in trace.jaxpr.invars]
+    inputs = [Node(*_shape_and_dtype(kind)) for kind in jaxpr.input_types(trace.jaxpr)]
     return Graph(inputs, inline(trace.jaxpr, inputs)[0])
 
 
-def _traced(function: Callable[..., Any], inputs: Sequence[Node]) -> Any:
+def _traced(function: Callable[..., Any], inputs: Sequence[Node]) -> Jaxpr:
     return jax.make_jaxpr(function)(*(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in inputs))
 
 
-def _is_poisson(params: Mapping[str, Any]) -> bool:
-    """The name alone is not enough: it survives transformations such as `jvp`."""
-    avals = [var.aval for var in params["jaxpr"].jaxpr.invars]
-    if params["name"] != "stirling_poisson_log_prob" or len(avals) != 2:
+def _is_poisson(equation: Equation) -> bool:
+    """Its source alone is not enough: that survives transformations such as `jvp`."""
+    code = inspect.unwrap(stirling_poisson_log_prob).__code__
+    source = code.co_filename, code.co_firstlineno
+    if equation.kind != "call" or jaxpr.source_of(equation.body) != source:
         return False
-    if len({(aval.shape, aval.dtype) for aval in avals}) > 1:
+    kinds = jaxpr.input_types(equation.body)
+    if len(kinds) != 2 or len(set(map(_shape_and_dtype, kinds))) > 1:
         return False
-    ours = jax.make_jaxpr(stirling_poisson_log_prob)(*avals).eqns[0].params["jaxpr"]
-    return Trace(ours.jaxpr, (), ()) == Trace(params["jaxpr"].jaxpr, (), ())
+    [ours] = jaxpr.equations(jax.make_jaxpr(stirling_poisson_log_prob)(*kinds))
+    return outline(ours.body).fingerprint == outline(equation.body).fingerprint
 
 
 def _shape_and_dtype(aval: Any) -> tuple[tuple[int, ...], Any]:
@@ -179,12 +172,12 @@ def evaluate(roots: Sequence[Node], known: dict[Node, Any]) -> list[Any]:
     for node in upstream(roots, lambda node: node not in known):
         if node in known:
             continue
-        if node.primitive is None:
+        if node.equation is None:
             known[node] = jnp.broadcast_to(jnp.asarray(node.value, node.dtype), node.shape)
             continue
-        if (call := (node.primitive, id(node.params), node.inputs)) not in calls:
-            calls[call] = node.apply([known[each] for each in node.inputs])
-        known[node] = node.own(calls[call])
+        if (call := (node.equation, node.inputs)) not in calls:
+            calls[call] = node.equation.bind([known[each] for each in node.inputs])
+        known[node] = calls[call][node.pick]
     return [known[root] for root in roots]
 
 

@@ -145,7 +145,7 @@ def weights_of(
             if not is_float(node.dtype):
                 for place in node.sources or range(len(arguments)):
                     arguments[place] = arguments[place].astype(dtype)
-            flow[node] = node.own(node.apply(arguments, fill_value=0))
+            flow[node] = node.apply(arguments)
         return flow[output]
 
     return dict(zip(terms, jax.grad(total)([jnp.zeros(x.shape, real(x)) for x in terms])))
@@ -188,7 +188,7 @@ def _follower(
                 # Going back, this is a sum over rows. Kept apart from the other terms, it is lifted
                 # out of the sampling loop if it reads only data.
                 arguments[0] = jax.lax.optimization_barrier(arguments[0])
-            routed[route] = route.own(route.apply(arguments, fill_value=0))
+            routed[route] = route.apply(arguments)
         ordered = jnp.squeeze(routed[route]).transpose([axes.index(a) for a in sorted(axes)])
         return jax.lax.broadcast_in_dim(ordered, node.shape, sorted(axes))
 

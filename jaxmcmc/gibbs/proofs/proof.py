@@ -1,5 +1,6 @@
 """How a density depends on one block, worked out once for each trace."""
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -7,13 +8,14 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxmcmc.core.arrays import is_float
+from jaxmcmc.core.arrays import is_float, is_traced
 from jaxmcmc.core.target import Target
 from jaxmcmc.gibbs.proofs.branches import Step, find_steps, hoist_branches, tabulate
 from jaxmcmc.gibbs.proofs.forms import Term, find_terms
 from jaxmcmc.gibbs.proofs.graph import SUMS, Node, evaluate, graph_of, is_linear, upstream
 from jaxmcmc.gibbs.proofs.owners import TANGLED, Owners, find_owners, shares
 from jaxmcmc.gibbs.proofs.ranges import simplify
+from jaxmcmc.tracing.jaxpr import input_types
 from jaxmcmc.tracing.sharding import varying
 from jaxmcmc.tracing.staging import Staged, Trace
 
@@ -25,6 +27,8 @@ class Proof(NamedTuple):
     """Whether the block's elements are independent of each other, given the rest."""
     terms: frozenset[Term] | None = None
     """Functions of the block of which the log density is a linear combination."""
+    tests: tuple[float | None, ...] = ()
+    """What was decided of each test in the density."""
     inputs: Sequence[Node] = ()
     leaves: Sequence[Node] = ()
     output: Node | None = None
@@ -51,39 +55,68 @@ class Proof(NamedTuple):
 
     def _known(self, target: Target, values: Sequence[jax.Array]) -> dict[Node, Any]:
         assert target.density
-        given = (*target.density.constants, *target.spread(list(values)), *target.density.data)
+        given = target.density.inputs(target.spread(list(values)))
         return {
             node: jnp.asarray(x, node.dtype) for node, x in zip(self.inputs, given, strict=True)
         }
 
 
-def prove(target: Target, support: str = "real") -> Proof:
-    """About the moving leaves, on a support: "real", "positive", "unit" or "simplex"."""
+@dataclasses.dataclass(frozen=True)
+class Premises:
+    """The density's numbers, which a proof may rely on and a compiled program cannot read.
+
+    Two sets of them are equal, and so share a program, if they lead to the same proof.
+    """
+
+    numbers: tuple[float, ...] = dataclasses.field(default=(), compare=False)
+    conclusions: Any = None
+
+    @classmethod
+    def of(cls, target: Target, support: str) -> Premises:
+        proof = prove(target, support, premises := cls(_numbers(target)))
+        return cls(premises.numbers, (proof.terms, proof.tests))
+
+
+def prove(target: Target, support: str = "real", premises: Premises | None = None) -> Proof:
+    """About the moving leaves, on a support: "real", "positive", "unit" or "simplex".
+
+    A kernel for real leaves must give its `premises`. Proofs about integers rely on no number.
+    """
     if not (density := _readable(target)):
         return Proof()
-    places = tuple(len(density.constants) + index for index in target.moving.indices)
-    return _prove(density.trace, places, support)
+    places = tuple(density.first_argument + index for index in target.moving.indices)
+    numbers = _numbers(target) if premises is None else premises.numbers
+    real = is_float(target.moving_leaves[0][0].dtype)
+    return _prove(density.trace, places, support, numbers if real else ())
+
+
+def _numbers(target: Target) -> tuple[float, ...]:
+    density = _readable(target)
+    known = density.numbers if density and not is_traced(density.numbers) else ()
+    return tuple(number for vector in known for number in vector.tolist())
 
 
 @functools.lru_cache(1024)
-def _prove(trace: Trace, places: tuple[int, ...], support: str) -> Proof:
+def _prove(
+    trace: Trace, places: tuple[int, ...], support: str, numbers: tuple[float, ...]
+) -> Proof:
     real = is_float(graph_of(trace).inputs[places[0]].dtype)
     graph = graph_of(trace, textbook=True) if real else graph_of(trace)
     leaves = [graph.inputs[place] for place in places]
-    output, fixed = simplify(graph.output, leaves, support)
+    output, fixed, tests = simplify(graph.output, leaves, support, dict(zip(graph.inputs, numbers)))
     output = output if real else hoist_branches(output, leaves)
     owners = find_owners(output, leaves)
     terms = find_terms(output, leaves, owners, fixed, support != "real")
     independent, counts = owners.get(output) != TANGLED, leaves[0].dtype.kind == "i"
     steps = find_steps(output, leaves[0], owners) if independent and counts else None
-    return Proof(independent, terms, graph.inputs, leaves, output, owners, steps)
+    return Proof(independent, terms, tests, graph.inputs, leaves, output, owners, steps)
 
 
 def meetings(target: Target) -> dict[frozenset[int], int]:
     """The sets of leaves that share a term of the density, each with that term's size."""
     if not (density := _readable(target)):
         return {frozenset(range(len(target.leaves))): target.size}
-    return _meetings(density.trace, len(density.constants), len(target.leaves))
+    return _meetings(density.trace, density.first_argument, len(target.leaves))
 
 
 @functools.lru_cache(32)
@@ -111,4 +144,4 @@ def _readable(target: Target) -> Staged | None:
     density = target.density
     if type(target) is not Target or type(density) is not Staged:
         return None
-    return None if any(varying(var.aval) for var in density.trace.jaxpr.invars) else density
+    return None if any(map(varying, input_types(density.trace.jaxpr))) else density

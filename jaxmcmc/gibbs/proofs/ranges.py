@@ -3,7 +3,7 @@
 import dataclasses
 import operator
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -22,9 +22,24 @@ _ARITHMETIC: dict[str, Any] = {
 _FLAGS = (np.False_, np.True_)
 
 
-def simplify(output: Node, leaves: Sequence[Node], support: str) -> tuple[Node, dict[Node, float]]:
-    """An output that is equal on the support, and the value of its nodes that are constant."""
-    ranges = {leaf: _whole(support, leaf.dtype) for leaf in leaves if is_float(leaf.dtype)}
+class Simplified(NamedTuple):
+    output: Node
+    """Equal to the original on the support."""
+    fixed: dict[Node, float]
+    """The values of the nodes that are constant."""
+    tests: tuple[float | None, ...]
+    """The outcome of each test that was decided. The numbers shape `output` only through these."""
+
+
+def simplify(
+    output: Node, leaves: Sequence[Node], support: str, numbers: dict[Node, float]
+) -> Simplified:
+    """`numbers` are the scalar inputs whose values may be relied on."""
+    ranges: dict[Node, Any] = {
+        node: (node.dtype.type(value),) * 2 for node, value in numbers.items()
+    }
+    ranges = {node: bounds for node, bounds in ranges.items() if not np.isnan(bounds[0])}
+    ranges |= {leaf: _whole(support, leaf.dtype) for leaf in leaves if is_float(leaf.dtype)}
     renewed: dict[Node, Node] = {}
     for old in upstream([output]):
         node = old.on(renewed)
@@ -46,7 +61,9 @@ def simplify(output: Node, leaves: Sequence[Node], support: str) -> tuple[Node, 
             )
             ranges[node] = found
         renewed[old] = node
-    return renewed[output], {node: float(a) for node, (a, b) in ranges.items() if a == b}
+    fixed = {node: float(a) for node, (a, b) in ranges.items() if a == b}
+    tests = (fixed.get(node) for node in renewed.values() if node.dtype == bool)
+    return Simplified(renewed[output], fixed, tuple(tests))
 
 
 def _whole(support: str, dtype: Any) -> Range:

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxmcmc.core.arrays import is_float
+from jaxmcmc.tracing.jaxpr import Equation, Values
 
 # These take arrays of one shape, or scalars.
 _BROADCASTING = {
@@ -24,21 +25,20 @@ def widen(x: Any, rank: int, width: int, shape: Any = None) -> Any:
     return lax.broadcast_in_dim(x, shape, [*range(rank), *lane])
 
 
-def apply_lanewise(equation: Any, values: list[Any], flags: list[bool], width: int) -> list[Any]:
+def apply_lanewise(equation: Equation, values: Values, flags: list[bool], width: int) -> Values:
     """The equation's results, given which `values` are batched."""
-    primitive, params, name = equation.primitive, equation.params, equation.primitive.name
+    params, name = equation.params, equation.name
 
-    def bind(*values: Any, **changes: Any) -> list[Any]:
-        results = primitive.bind(*values, **primitive.get_bind_params({**params, **changes}))
-        return results if primitive.multiple_results else [results]
+    def bind(*values: Any, **changes: Any) -> Values:
+        return equation.bind(values, **changes)
 
     def wide(index: int, shape: Any = None) -> Any:
-        return widen(values[index], equation.invars[index].aval.ndim, width, shape)
+        return widen(values[index], equation.inputs[index].ndim, width, shape)
 
     if not any(flags) or name == "optimization_barrier":
         return bind(*values)
     x, every = values[0], range(len(values))
-    shape = equation.outvars[0].aval.shape if equation.outvars else ()
+    shape = equation.outputs[0].shape
     if name in _BROADCASTING:
         return bind(*(wide(index, shape) for index in every))
     if name in ("concatenate", "stack"):
@@ -77,23 +77,10 @@ def apply_lanewise(equation: Any, values: list[Any], flags: list[bool], width: i
         axes, updates = params["dimension_numbers"], wide(2)
         axes = axes._replace(update_window_dims=(*axes.update_window_dims, updates.ndim - 1))
         return bind(wide(0), values[1], updates, dimension_numbers=axes)
-    try:
-        return jax.vmap(bind, [-1 if flag else None for flag in flags], -1)(*values)
-    except NotImplementedError:  # such as a callback that does not say how to batch it
-        return _one_by_one(bind, values, flags, width)
+    return jax.vmap(bind, [-1 if flag else None for flag in flags], -1)(*values)
 
 
-def _one_by_one(bind: Any, values: list[Any], flags: list[bool], width: int) -> list[Any]:
-    results = lax.map(lambda lane: bind(*in_lane(values, flags, lane)), jnp.arange(width))
-    return [jnp.moveaxis(x, 0, -1) for x in results]
-
-
-def in_lane(values: list[Any], flags: list[bool], lane: jax.Array) -> list[Any]:
-    each = zip(values, flags)
-    return [lax.dynamic_index_in_dim(x, lane, x.ndim - 1, False) if flag else x for x, flag in each]
-
-
-def _is_by_vector(product: Any) -> bool:
-    a, b, result = (each.aval for each in (*product.invars, *product.outvars))
+def _is_by_vector(product: Equation) -> bool:
+    a, b, result = *product.inputs, *product.outputs
     plain = a.dtype == b.dtype == result.dtype and is_float(a.dtype) and a.dtype.itemsize >= 4
     return plain and min(a.ndim, b.ndim) == 1 and result.ndim == a.ndim + b.ndim - 2
