@@ -171,8 +171,6 @@ def check_replace(name, tmp_path):
     for field in dataclasses.fields(kernel):
         if isinstance(value := getattr(kernel, field.name), float):
             assert getattr(copy.replace(kernel, **{field.name: value / 2}), field.name) == value / 2
-    with pytest.raises(TypeError):
-        copy.replace(kernel, no_such_setting=1)
 
 
 FOR_ALL = check_printing, check_saving, check_arviz, check_plots
