@@ -113,6 +113,14 @@ def test_a_ratio_that_levels_off_far_out_is_bounded(scale, height):
     assert stats.kstest(result.draws, stats.t(3, scale=scale).cdf).pvalue > 0.001
 
 
+def test_a_bound_that_fails_where_no_proposal_lands_is_reported():
+    """A Cauchy of scale 0.02 exceeds it beyond 5 sd, where 0.25% of its mass lies."""
+    with pytest.warns(mc.SamplingWarning, match="tails are heavier"):
+        mc.rejection(KEY, student, STANDARD, log_bound=1.0, draws=200, data=(1.0, 0.02))
+    result = mc.rejection(KEY, student, STANDARD, log_bound=1.0, draws=200, data=(3.0, 0.02))
+    assert stats.kstest(result.draws, stats.t(3, 0, 0.02).cdf).pvalue > 0.001
+
+
 def test_the_search_reaches_a_peak_in_many_dimensions():
     result = mc.rejection(KEY, lambda x: -x @ x / 2, mc.dist.Normal(np.zeros(50), 1.05), draws=50)
     assert result.draws.shape == (50, 50)

@@ -1,3 +1,4 @@
+import functools
 import tracemalloc
 
 import jax
@@ -106,6 +107,59 @@ def test_a_poor_proposal_is_reported(data, kind):
             key = jax.random.key(seed)
             result = mc.sir(key, student, STANDARD, proposals=50_000, draws=1000, data=data)
         assert kind in [problem.kind for problem in result.problems]
+
+
+@pytest.mark.parametrize(("df", "scale"), [(1.0, 0.1), (1.0, 0.04), (0.5, 0.001)])
+def test_a_tail_beyond_every_proposal_is_reported(df, scale):
+    """The first is a Cauchy from N(0, 100), in other units."""
+    for key in jax.random.split(KEY, 5):
+        with pytest.warns(mc.SamplingWarning, match="tails are heavier"):
+            result = mc.sir(key, student, STANDARD, proposals=50_000, draws=1000, data=(df, scale))
+        # One proposal outweighs the rest from about 6 sd on. The estimate is a lower bound.
+        assert 0.25 < result.findings.missing / (2 * stats.t.sf(6 / scale, df)) < 1.5
+
+
+@pytest.mark.parametrize("data", [(2.0, 0.1), (3.0, 0.1), (30.0, 0.5), (1e9, 1.0)])
+def test_a_negligible_tail_raises_no_alarm(data):
+    for key in jax.random.split(KEY, 5):
+        result = mc.sir(key, student, STANDARD, proposals=50_000, draws=1000, data=data)
+        assert stats.kstest(result.draws, stats.t(data[0], 0, data[1]).cdf).pvalue > 0.001 / 5
+
+
+def test_one_heavy_leaf_among_several_under_a_trace():
+    def logdensity(p, df):
+        return student(p["scale"], (df, 1.0)) - jnp.sum(p["x"] ** 2) / 2 + p["on"]
+
+    def draw(df):
+        proposal = {"on": mc.dist.Bernoulli(0.5), "scale": mc.dist.Gamma(1.0, 0.3)}
+        proposal["x"] = mc.dist.Normal(np.zeros(4), 1.2)
+        return mc.sir(KEY, logdensity, proposal, proposals=50_000, draws=1000, data=df)
+
+    problems = jax.jit(jax.vmap(draw))(jnp.array([1.0, 8.0])).problems
+    assert "tails" in [p.kind for p in problems] and all(p.startswith("Run 0") for p in problems)
+
+
+def test_the_probe_stays_within_the_support_of_the_proposal():
+    def on_host(x):
+        assert np.all(x > 0)
+        return -x
+
+    def logdensity(x):
+        return jax.pure_callback(on_host, x, x, vmap_method="expand_dims")
+
+    options = {"proposals": 5000, "draws": 500, "dtype": np.float32}
+    assert not mc.sir(KEY, logdensity, mc.dist.Gamma(1.0, 0.5), **options).problems
+
+
+def test_groups_numbered_from_one_are_refused():
+    def logdensity(a, groups):
+        return -jnp.sum(a**2) - jnp.sum((a[groups] - 1) ** 2)
+
+    model = KEY, logdensity, mc.dist.Normal(np.zeros(3), 1)
+    for sampler in functools.partial(mc.sir, proposals=20_000), mc.rejection:
+        assert not sampler(*model, draws=100, data=np.array([0, 1, 2])).problems
+        with pytest.raises(ValueError, match="reads index 3 of an axis of length 3"):
+            sampler(*model, draws=100, data=np.array([1, 2, 3]))
 
 
 def test_tied_weights_raise_no_alarm():

@@ -8,7 +8,7 @@ import pytest
 from jax.scipy.stats import norm, poisson, t
 
 import jaxmcmc as mc
-from jaxmcmc.tempering.lockstep import Lockstep
+from jaxmcmc.tempering.hmc import PopulationHMC
 
 pytestmark = pytest.mark.filterwarnings("error::jaxmcmc.SamplingWarning")
 
@@ -116,7 +116,44 @@ def test_no_run_misses_the_neck_of_a_funnel():
         assert abs(result.log_evidence) < 0.1
 
 
-class Unjittered(Lockstep):
+def students(x, df):
+    return t.logpdf(x, df).sum()
+
+
+def test_tails_that_no_particle_reaches_are_reported():
+    for key in jax.random.split(KEY, 4):
+        with pytest.warns(mc.SamplingWarning, match="tails are heavier"):
+            result = mc.smc(
+                key, students, mc.dist.Normal(np.zeros(10), 3.0), particles=2000, data=1.0
+            )
+        assert abs(result.log_evidence) < 4 * result.log_evidence_error
+
+
+@pytest.mark.parametrize(("df", "sd"), [(3.0, 3.0), (4.0, 5.0), (100.0, 0.5)])
+def test_lighter_tails_are_right_and_raise_no_alarm(df, sd):
+    for key in jax.random.split(KEY, 8):
+        result = mc.smc(key, students, mc.dist.Normal(np.zeros(10), sd), particles=2000, data=df)
+        assert abs(result.log_evidence) < 4 * result.log_evidence_error < 0.1
+
+
+@pytest.mark.slow
+def test_the_heavy_tailed_proposal_that_the_report_advises():
+    proposal = mc.dist.StudentT(1.0, np.zeros(10), 3.0)
+    result = mc.smc(KEY, students, proposal, particles=2000, data=1.0)
+    assert abs(result.log_evidence) < 4 * result.log_evidence_error < 0.2
+
+
+@pytest.mark.slow
+def test_groups_numbered_from_one_are_refused():
+    def logdensity(a, groups):
+        return -jnp.sum(a**2) - jnp.sum((a[groups] - 1) ** 2)
+
+    options = {"particles": 200, "kernel": mc.RandomWalk(0.5), "data": np.array([1, 2, 3])}
+    with pytest.raises(ValueError, match="reads index 3 of an axis of length 3"):
+        mc.smc(KEY, logdensity, mc.dist.Normal(np.zeros(3), 1), **options)
+
+
+class Unjittered(PopulationHMC):
     """Its steps are not drawn as its Hastings term assumes."""
 
     def noise(self, target, stream, tuning):
@@ -124,7 +161,7 @@ class Unjittered(Lockstep):
         return normals.at[-1].set(-1), log_uniform
 
 
-@pytest.mark.parametrize("kind", [Lockstep, pytest.param(Unjittered, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("kind", [PopulationHMC, pytest.param(Unjittered, marks=pytest.mark.slow)])
 def test_the_default_move_is_exact_in_a_funnel(kind):
     def funnel(x):
         return norm.logpdf(x[0], 0, 2) + norm.logpdf(x[1], 0, jnp.exp(x[0] / 2))
@@ -134,7 +171,7 @@ def test_the_default_move_is_exact_in_a_funnel(kind):
         return jnp.stack([2 * v, z * jnp.exp(v)])
 
     report = mc.testing.invariance(KEY, funnel, exact, kind(), warmup=0)
-    assert bool(report) == (kind is Lockstep), report
+    assert bool(report) == (kind is PopulationHMC), report
 
 
 def counts(key, rate, reach=10):

@@ -1,3 +1,4 @@
+import re
 import runpy
 from pathlib import Path
 
@@ -9,9 +10,8 @@ import pytest
 from jax.scipy.stats import norm
 
 import jaxmcmc as mc
-from jaxmcmc.modes.atlas import Atlas, Mode
 from jaxmcmc.modes.bridge import Bridge, optimal_bridge
-from jaxmcmc.results.problems import Flags, find_problems
+from jaxmcmc.modes.mixture import Mixture, Mode
 from jaxmcmc.tempering.replicas import swap
 
 pytestmark = pytest.mark.filterwarnings("error::jaxmcmc.SamplingWarning")
@@ -88,14 +88,17 @@ def switch(position, sd):
     return jnp.log(weight) + norm.logpdf(x, k / 2, sd) + 5
 
 
-def sample_switch(sd, **options):
+def switch_kernel():
     def step(key, k, data):
         return k + jax.random.randint(key, (), -4, 5)
 
     blocks = {"k": mc.MetropolisHastings(step, symmetric=True), "x": mc.RandomWalk()}
     reference = {"k": mc.dist.Categorical(logits=np.zeros(20)), "x": mc.dist.Normal(5, 5)}
-    kernel = mc.Tempering(mc.Gibbs(blocks), reference=reference, rungs=8)
-    return mc.sample(KEY, switch, {"k": 3, "x": 1.5}, kernel, data=sd, **options)
+    return mc.Tempering(mc.Gibbs(blocks), reference=reference, rungs=8)
+
+
+def sample_switch(sd, init=None, **options):
+    return mc.sample(KEY, switch, init or {"k": 3, "x": 1.5}, switch_kernel(), data=sd, **options)
 
 
 def test_the_ladder_alone_around_gibbs_with_an_integer(expect):
@@ -112,10 +115,76 @@ def test_replicas_that_do_not_travel_are_reported():
     assert "round_trips" in [problem.kind for problem in result.problems]
 
 
-def test_chains_that_disagree_are_pointed_to_tempering():
-    draws = np.random.default_rng(0).normal([[-10], [-10], [10], [10]], size=(4, 500))
-    flags = Flags({}, True, None, None, {}, 500)
-    assert "mc.Tempering()" in next(find_problems(draws, flags, np.ones(4, bool), True, False))
+def standard(x, centre=0.0):
+    return norm.logpdf(x, centre).sum()
+
+
+def slow_ladder(scale=0.1, rungs=12):
+    """Small steps leave the hot replicas near their start for thousands of sweeps."""
+    return mc.Tempering(mc.RandomWalk(scale), reference=mc.dist.Normal(0, 10), rungs=rungs)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "size", "options"),
+    [
+        (slow_ladder(), 4, {"steps": 1}),
+        pytest.param(slow_ladder(), 4, {"steps": 50, "warmup": 0}, marks=pytest.mark.slow),
+        # This ladder is renewed, so most of its coldest replicas begin to swap after 64 steps.
+        pytest.param(slow_ladder(0.5, 4), 1, {"steps": 66}, marks=pytest.mark.slow),
+    ],
+)
+def test_exact_starts_stay_exact(kernel, size, options):
+    def exact(key):
+        return jax.random.normal(key, (size,))
+
+    report = mc.testing.invariance(KEY, standard, exact, kernel, chains=30_000, **options)
+    assert report, report
+
+
+def test_a_start_without_warm_up_comes_to_swap(expect):
+    result = sample_switch(0.5, draws=20_000, warmup=0)
+    assert not result.state.point.awaited.any()
+    expect(result.draws["k"][:, 2000:] == 16, 0.7)
+
+
+def test_replicas_are_carried_over(tmp_path):
+    result = sample_switch(0.5, draws=20_000)
+    result.save(tmp_path / "fit.mcmc")
+    ends = [
+        sample_switch(0.5, state, draws=20_000, warmup=0)
+        for state in (result.state, mc.load(tmp_path / "fit.mcmc").state)
+    ]
+    assert np.array_equal(ends[0].draws["x"], ends[1].draws["x"])
+    # A ladder that began again would keep its mode for dozens of sweeps.
+    assert np.ptp(ends[0].draws["k"][:, :20], axis=1).max() == 13
+
+    with jax.enable_x64(True):
+        state = jax.tree.map(lambda x: x[0], result.state)
+        same, other = (switch_kernel().bind(switch, sd).refresh(state).point for sd in (0.5, 2.0))
+        edited = state.replace(position={"k": 16, "x": 8.0})
+        moved = switch_kernel().bind(switch, 0.5).refresh(edited).point
+    for point in same, other:
+        assert np.array_equal(point.values["x"], state.point.values["x"])
+    assert moved.values["x"].tolist() == [*state.point.values["x"][:-1], 8.0]
+    assert same.awaited == moved.awaited == 0 < other.awaited
+
+
+def test_print_save_and_checkpoint(tmp_path):
+    def fit(draws, **options):
+        data, kernel = mixtures.unequal_pair(2), mc.Tempering(mc.MALA(), rungs=6)
+        options |= {"data": data, "draws": draws, "diagnose": False}
+        return mc.sample(KEY, mixtures.logdensity, np.full(2, -4.0), kernel, **options)
+
+    result = fit(1000)
+    first, coldest = result.method.splitlines()
+    assert re.fullmatch("Tempering: 6 rungs .*, 2 fitted modes with weights 0.70, 0.30", first)
+    assert coldest.startswith("On the coldest rung, MALA") and result.method in str(result)
+    result.save(tmp_path / "fit.mcmc")
+    fit(500, checkpoint=tmp_path / "run.mcmc")
+    resumed = fit(1000, checkpoint=tmp_path / "run.mcmc")
+    for other in resumed, mc.load(tmp_path / "fit.mcmc"), mc.load(tmp_path / "run.mcmc"):
+        assert np.array_equal(other.draws, result.draws) and other.method == result.method
+        jax.tree.map(np.testing.assert_array_equal, other.figures, result.figures)
 
 
 @pytest.mark.parametrize("sign", [1, -1])
@@ -131,23 +200,23 @@ def test_swaps_keep_the_law_of_every_rung(sign):
 
 
 class Jumps(mc.Kernel):
-    """By an atlas that is wrong about the places, the widths and the masses."""
+    """By a mixture that is wrong about the places, the widths and the masses."""
 
     def noise(self, target, stream, tuning):
         return stream.seed()
 
     def move(self, target, noise, point, tuning):
-        atlas = Atlas.empty(target)
-        blank = jax.tree.map(lambda x: x[0], atlas.modes)
+        mixture = Mixture.empty(target)
+        blank = jax.tree.map(lambda x: x[0], mixture.modes)
         for centre, scale, log_mass in (0.0, 0.4, 0.0), (2.0, 1.5, -2.0):
             metric = blank.metric.replace(scale=scale * blank.metric.scale)
             mode = Mode.of(blank.centre + centre, metric)
-            atlas = atlas.including(mode.replace(log_mass=log_mass, tail=0.3))
-        value = atlas.jump(target, noise, self.value(target, point.x), 3).value
+            mixture = mixture.including(mode.replace(log_mass=log_mass, tail=0.3))
+        value = mixture.jump(target, noise, self.value(target, point.x), 3).value
         return self.locate(target, value), mc.Info(jnp.asarray(True), {}, {})
 
 
-def test_jumps_are_exact_whatever_the_atlas():
+def test_jumps_are_exact_whatever_the_mixture():
     def exact(key):
         return jax.random.exponential(key, (2,))
 

@@ -11,12 +11,14 @@ from jaxmcmc.tracing.staging import traces_in
 
 BUFFER = 2**20
 """The most numbers in one array of a batch."""
+_CACHED = 2**14
+"""The most that stay in a CPU's cache, with the other arrays of their batch."""
 
 
 def batch_width(functions: PyTree, size: int, most: int | None = None) -> int:
     """For staged `functions` of points of `size` numbers. By default, few enough for the cache."""
-    most = most or (128 if on_cpu() else 2**15)
     largest = max(size, *(trace.largest for trace in traces_in(functions)))
+    most = most or (max(128, _CACHED // largest) if on_cpu() else 2**15)
     # A few at once even if each is large: they then share one pass over the data.
     return min(most, max(4, 2 ** (BUFFER // largest).bit_length() // 2))
 

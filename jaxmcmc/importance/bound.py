@@ -10,7 +10,7 @@ from jaxmcmc.core.arrays import PyTree, is_float, size_of, take
 from jaxmcmc.core.names import named_leaves
 from jaxmcmc.core.random import CHECKING
 from jaxmcmc.importance.batches import BUFFER
-from jaxmcmc.importance.weigher import Weigher
+from jaxmcmc.importance.sampler import ImportanceSampler
 from jaxmcmc.importance.weights import usable
 
 _MARGIN = math.log(1.05)
@@ -18,26 +18,26 @@ _PILOT, _CLIMBERS, _TRIES, _ROUNDS, _PATIENCE = 4096, 8, 32, 400, 15
 _REMOTE = math.log(1e6)
 
 
-def find_bound(weigher: Weigher, hint: PyTree = None) -> float:
+def find_bound(sampler: ImportanceSampler, hint: PyTree = None) -> float:
     """Climb from the best of some pilot proposals, and from the batch `hint`; add a margin.
 
     The result is -inf if none of them has any weight.
     """
-    weigher = weigher.reseeded(CHECKING)
-    pilots = min(_PILOT, max(_TRIES, BUFFER // size_of(weigher.template)))
-    pilot = weigher.over(Weigher.draw, np.arange(pilots, dtype=np.int32))
+    sampler = sampler.reseeded(CHECKING)
+    pilots = min(_PILOT, max(_TRIES, BUFFER // size_of(sampler.template)))
+    pilot = sampler.over(ImportanceSampler.draw, np.arange(pilots, dtype=np.int32))
     pool = pilot if hint is None else _join(hint, pilot)
-    scores, log_weights, lq = _score(weigher, pool)
+    scores, log_weights, lq = _score(sampler, pool)
     if (start := scores.max()) == -np.inf:
         return -np.inf
     rarest = lq[np.isfinite(lq)].min()
     best = np.argsort(-scores, kind="stable")[:_CLIMBERS]
     climbers, scores, heights = take(pool, best), scores[best], log_weights[best]
-    rng, reach, history = np.random.default_rng(np.array(weigher.seed)), np.ones(_CLIMBERS), []
+    rng, reach, history = np.random.default_rng(np.array(sampler.seed)), np.ones(_CLIMBERS), []
     for _ in range(_ROUNDS):
         steps = reach.repeat(_TRIES) * 10 ** rng.uniform(-2, 1, _CLIMBERS * _TRIES)
         tries = _neighbours(rng, climbers, pilot, steps)
-        tried, log_weights, lq = _score(weigher, tries)
+        tried, log_weights, lq = _score(sampler, tries)
         winners = tried.reshape(_CLIMBERS, _TRIES).argmax(axis=1) + _TRIES * np.arange(_CLIMBERS)
         better = tried[winners] > scores
         won = winners[better]
@@ -58,9 +58,9 @@ def find_bound(weigher: Weigher, hint: PyTree = None) -> float:
     )
 
 
-def _score(weigher: Weigher, values: PyTree) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _score(sampler: ImportanceSampler, values: PyTree) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The log weights less their possible rounding, which grows far out; as they are; and lq."""
-    log_weights, lq = weigher.over(Weigher.weigh, values)
+    log_weights, lq = sampler.over(ImportanceSampler.weigh, values)
     log_weights = np.where(np.isfinite(lq), usable(log_weights), -np.inf).astype(float)
     return usable(log_weights - 2e-6 * abs(lq)), log_weights, lq
 

@@ -15,10 +15,12 @@ from jaxmcmc.core.promotion import usual_promotion
 from jaxmcmc.core.struct import Struct, is_valid, static
 from jaxmcmc.importance.batches import store
 from jaxmcmc.importance.bound import describe, find_bound
-from jaxmcmc.importance.weigher import MAX_PROPOSALS, Weigher, blame_data, spoil, weighing
+from jaxmcmc.importance.sampler import MAX_PROPOSALS, ImportanceSampler, blame_data, prepare, spoil
+from jaxmcmc.importance.tails import MARGIN, missing_mass, tail_problems
 from jaxmcmc.importance.weights import normalise, usable
 from jaxmcmc.results.particles import Findings, Particles, fault_problems
 from jaxmcmc.results.problems import Problem, warn
+from jaxmcmc.tracing.indexing import require_indices_in_range
 
 _ATTEMPTS = 5
 _SLACK = 1e-5
@@ -56,6 +58,8 @@ class Totals(Struct):
 class RejectionFindings(Findings):
     log_bound: Any
     totals: Totals
+    missing: Any
+    """The target's share where the bound is far exceeded, though no proposal went there."""
     bound_estimated: bool = static()
     """Whether the bound was found by a search, and so is not proven."""
 
@@ -76,6 +80,8 @@ class RejectionFindings(Findings):
         yield from fault_problems(totals.nan, totals.infinite, totals.proposed)
         if failure := _failure(totals, self.log_bound, draws):
             yield failure
+        else:
+            yield from tail_problems(self.missing)
 
 
 def _failure(totals: Totals, log_bound: Any, draws: int, where: str = "") -> Problem | None:
@@ -127,17 +133,18 @@ def rejection(
             from a thousand to a million for each draw, the more the cheaper the density is.
     """
     draws = count(draws, "draws")
-    with weighing(key, logdensity, proposal, data, dtype, log_bound) as (weigher, top_level):
+    with prepare(key, logdensity, proposal, data, dtype, log_bound) as (sampler, top_level):
         if log_bound is not None:
-            log_bound = _read_bound(log_bound, weigher.dtype)
+            log_bound = _read_bound(log_bound, sampler.dtype)
         elif not top_level:
             raise ValueError("Under jit or vmap, rejection needs a log_bound: it cannot search.")
         if top_level:
-            require_memory(draws * bytes_of(weigher.template), "Ask for fewer draws.")
-        limit = _limit(max_proposals, draws, weigher.work)
+            require_memory(draws * bytes_of(sampler.template), "Ask for fewer draws.")
+        limit = _limit(max_proposals, draws, sampler.work)
         if not top_level:
-            return _traced(weigher, log_bound, draws, limit)
-        result = _on_host(weigher, log_bound, draws, limit, data)
+            return _traced(sampler, log_bound, draws, limit)
+        result = _on_host(sampler, log_bound, draws, limit, data)
+        require_indices_in_range(sampler.density, take(result.draws, 0))
     warn(result.problems)
     return result
 
@@ -165,22 +172,24 @@ def _limit(max_proposals: int | None, draws: int, work: int) -> int:
     return limit
 
 
-def _try(weigher: Weigher, number: jax.Array) -> tuple[PyTree, jax.Array, jax.Array, jax.Array]:
-    value, uniform = weigher.propose(number)
-    return value, uniform, *weigher.weigh(value)
+def _try(
+    sampler: ImportanceSampler, number: jax.Array
+) -> tuple[PyTree, jax.Array, jax.Array, jax.Array]:
+    value, uniform = sampler.propose(number)
+    return value, uniform, *sampler.weigh(value)
 
 
 @functools.partial(jax.jit, static_argnums=3)
 def _screen(
-    weigher: Weigher, log_bound: Any, totals: Totals, size: int
+    sampler: ImportanceSampler, log_bound: Any, totals: Totals, size: int
 ) -> tuple[Totals, PyTree, jax.Array, jax.Array]:
     """The next batch: the new totals, the proposals, which are accepted, and their log weights."""
     numbers = totals.proposed + jax.lax.iota(np.int32, size)
     # Or XLA repeats part of the densities' work for each total below.
-    values, uniforms, raw, lq = jax.lax.optimization_barrier(weigher.over(_try, numbers))
+    values, uniforms, raw, lq = jax.lax.optimization_barrier(sampler.over(_try, numbers))
     log_weights = usable(raw)
     accepted = uniforms < jnp.exp(log_weights - log_bound)
-    rounding = 4 * np.finfo(weigher.dtype).eps * (abs(log_weights) + 2 * abs(lq))
+    rounding = 4 * np.finfo(sampler.dtype).eps * (abs(log_weights) + 2 * abs(lq))
     totals = Totals(
         totals.proposed + size,
         totals.accepted + accepted.sum(dtype=np.int32),
@@ -193,23 +202,33 @@ def _screen(
 
 
 def _result(
-    values: PyTree, totals: Totals, log_bound: Any, valid: Any, estimated: bool
+    sampler: ImportanceSampler,
+    values: PyTree,
+    totals: Totals,
+    log_bound: Any,
+    valid: Any,
+    estimated: bool,
 ) -> Particles:
     # The mean weight has less variance than the acceptance rate times the bound.
     proposed = totals.proposed.astype(totals.log_total.dtype)
     log_evidence = totals.log_total - (jnp if is_traced(totals) else np).log(proposed)
-    return Particles(values, RejectionFindings(log_evidence, valid, log_bound, totals, estimated))
+    missing = missing_mass(sampler, values, log_bound + MARGIN, len(jax.tree.leaves(values)[0]))
+    return Particles(
+        values, RejectionFindings(log_evidence, valid, log_bound, totals, missing, estimated)
+    )
 
 
-def _on_host(weigher: Weigher, log_bound: Any, draws: int, limit: int, data: PyTree) -> Particles:
-    kept = jax.tree.map(lambda x: np.empty((draws, *x.shape), x.dtype), weigher.template)
-    size, estimated, highest = weigher.batch_size(4 * draws), log_bound is None, None
+def _on_host(
+    sampler: ImportanceSampler, log_bound: Any, draws: int, limit: int, data: PyTree
+) -> Particles:
+    kept = jax.tree.map(lambda x: np.empty((draws, *x.shape), x.dtype), sampler.template)
+    size, estimated, highest = sampler.batch_size(4 * draws), log_bound is None, None
     for _ in range(_ATTEMPTS if estimated else 1):
         if estimated:
-            log_bound = weigher.dtype.type(find_bound(weigher, highest))
-        totals = Totals.empty(weigher.dtype)
+            log_bound = sampler.dtype.type(find_bound(sampler, highest))
+        totals = Totals.empty(sampler.dtype)
         while totals.goes_on(log_bound, draws, limit):
-            filled, batch = totals.accepted, _screen(weigher, log_bound, totals, size)
+            filled, batch = totals.accepted, _screen(sampler, log_bound, totals, size)
             totals, values, accepted, log_weights = jax.tree.map(lambda x: np.asarray(x)[()], batch)
             store(kept, filled, take(values, np.flatnonzero(accepted)))
         highest = take(values, [log_weights.argmax()])
@@ -225,12 +244,12 @@ def _on_host(weigher: Weigher, log_bound: Any, draws: int, limit: int, data: PyT
     where = f" at {describe(take(highest, 0))}" if totals.violates(log_bound) else ""
     if failure := _failure(totals, log_bound, draws, where):
         raise ValueError(failure + (blame_data(data) if totals.nan else ""))
-    return _result(kept, totals, log_bound, np.True_, estimated)
+    return _result(sampler, kept, totals, log_bound, np.True_, estimated)
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3))
-def _traced(weigher: Weigher, log_bound: Any, draws: int, limit: int) -> Particles:
-    size, valid = weigher.batch_size(draws), is_valid(weigher.law)
+def _traced(sampler: ImportanceSampler, log_bound: Any, draws: int, limit: int) -> Particles:
+    size, valid = sampler.batch_size(draws), is_valid(sampler.law)
 
     def goes_on(carry: tuple[Totals, PyTree]) -> jax.Array:
         hopeful = valid & (log_bound < jnp.inf) & carry[0].goes_on(log_bound, draws, limit)
@@ -238,13 +257,13 @@ def _traced(weigher: Weigher, log_bound: Any, draws: int, limit: int) -> Particl
 
     def fill(carry: tuple[Totals, PyTree]) -> tuple[Totals, PyTree]:
         before, kept = carry
-        totals, values, accepted, _ = _screen(weigher, log_bound, before, size)
+        totals, values, accepted, _ = _screen(sampler, log_bound, before, size)
         rows = jnp.where(
             accepted, before.accepted + jnp.cumsum(accepted, dtype=np.int32) - 1, draws
         )
         return totals, jax.tree.map(lambda k, x: k.at[rows].set(x, mode="drop"), kept, values)
 
-    start = Totals.empty(weigher.dtype), zeros_of(weigher.template, draws)
+    start = Totals.empty(sampler.dtype), zeros_of(sampler.template, draws)
     totals, kept = jax.lax.while_loop(goes_on, fill, start)
     failed = ~valid | totals.violates(log_bound) | (totals.accepted < draws)
-    return _result(spoil(kept, failed), totals, log_bound, valid, False)
+    return _result(sampler, spoil(kept, failed), totals, log_bound, valid, False)

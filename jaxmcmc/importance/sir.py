@@ -8,22 +8,24 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxmcmc.core.arrays import PyTree, bytes_of, namespace
+from jaxmcmc.core.arrays import PyTree, bytes_of, namespace, take
 from jaxmcmc.core.errors import checked_call
 from jaxmcmc.core.inputs import count, require_memory
 from jaxmcmc.core.random import STARTING, Seed
 from jaxmcmc.core.struct import Struct, is_valid, static
 from jaxmcmc.diagnostics import pareto_k
-from jaxmcmc.importance.weigher import (
+from jaxmcmc.importance.sampler import (
     MAX_PROPOSALS,
-    Weigher,
+    ImportanceSampler,
     blame_data,
+    prepare,
     spoil,
-    weighing,
 )
+from jaxmcmc.importance.tails import missing_mass, tail_problems
 from jaxmcmc.importance.weights import normalise, resample, shuffled, usable
 from jaxmcmc.results.particles import Findings, Particles, fault_problems
 from jaxmcmc.results.problems import Problem, warn
+from jaxmcmc.tracing.indexing import require_indices_in_range
 
 _MAX_PARETO_K = 0.5
 """Above it the weights' variance is infinite."""
@@ -40,6 +42,8 @@ class SIRFindings(Findings):
     nan: Any
     infinite: Any
     """How many log weights were NaN, and +inf. Both count as zero weights."""
+    missing: Any
+    """The target's share where one proposal would outweigh all that were drawn."""
     proposals: int = static()
 
     figures = ("log_evidence", "log_weights", "ess", "pareto_k")
@@ -75,6 +79,7 @@ class SIRFindings(Findings):
                 f"should be under {_MAX_PARETO_K}. The draws and the evidence may miss part of the "
                 "target. Use a proposal with heavier tails, or one closer to the target.",
             )
+        yield from tail_problems(self.missing)
         enough = np.clip(draws, 100, 400)
         if round(self.ess) < enough:
             yield Problem(
@@ -110,13 +115,14 @@ def sir(
     proposals, draws = count(proposals, "proposals"), count(draws, "draws")
     if max(proposals, draws) > MAX_PROPOSALS:
         raise ValueError(f"proposals and draws must each be at most {MAX_PROPOSALS:,}.")
-    with weighing(key, logdensity, proposal, data, dtype) as (weigher, top_level):
+    with prepare(key, logdensity, proposal, data, dtype) as (sampler, top_level):
         if not top_level:
-            return _traced(weigher, proposals, draws)
-        require_memory(draws * (bytes_of(weigher.template) + 240), "Ask for fewer draws.")
-        result = _sir(weigher, proposals, draws, np.True_)
+            return _traced(sampler, proposals, draws)
+        require_memory(draws * (bytes_of(sampler.template) + 240), "Ask for fewer draws.")
+        result = _sir(sampler, proposals, draws, np.True_)
         if not result.ess:
             raise ValueError(result.problems[-1] + blame_data(data))
+        require_indices_in_range(sampler.density, take(result.draws, 0))
     warn(result.problems)
     return result
 
@@ -151,14 +157,14 @@ class _Pool(Struct):
         )
 
 
-def _sir(weigher: Weigher, proposals: int, draws: int, valid: Any) -> Particles:
-    xp, seed = namespace(weigher), weigher.reseeded(STARTING).seed
+def _sir(sampler: ImportanceSampler, proposals: int, draws: int, valid: Any) -> Particles:
+    xp, seed = namespace(sampler), sampler.reseeded(STARTING).seed
     rounds = -(-proposals // max(_ROUND, _ROUND_SHARE * draws))
     size = -(-proposals // rounds)
 
     def absorb(pool: _Pool, start: Any) -> tuple[_Pool, Any]:
         numbers = start + xp.arange(size, dtype=np.int32)
-        log_weights = weigher.over(Weigher.log_weight, numbers)
+        log_weights = sampler.over(ImportanceSampler.log_weight, numbers)
         if proposals % size:
             log_weights = xp.where(numbers < proposals, log_weights, -np.inf)
         return pool.absorb(seed, start, log_weights, draws), log_weights
@@ -170,16 +176,18 @@ def _sir(weigher: Weigher, proposals: int, draws: int, valid: Any) -> Particles:
     elif rounds > 1:
         starts = np.arange(size, proposals, size, dtype=np.int32)
         pool = jax.lax.scan(lambda pool, start: (absorb(pool, start)[0], None), pool, starts)[0]
-    values = weigher.over(Weigher.draw, pool.picked[xp.asarray(shuffled(seed, draws))])
+    values = sampler.over(ImportanceSampler.draw, pool.picked[xp.asarray(shuffled(seed, draws))])
     log_evidence, ess = pool.log_total - math.log(proposals), pool.ess
+    missing = missing_mass(sampler, values, pool.log_total, proposals // 4)
     return Particles(
-        values, SIRFindings(log_evidence, valid, ess, first, pool.nan, pool.infinite, proposals)
+        values,
+        SIRFindings(log_evidence, valid, ess, first, pool.nan, pool.infinite, missing, proposals),
     )
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
-def _traced(weigher: Weigher, proposals: int, draws: int) -> Particles:
-    result = _sir(weigher, proposals, draws, is_valid(weigher.law))
+def _traced(sampler: ImportanceSampler, proposals: int, draws: int) -> Particles:
+    result = _sir(sampler, proposals, draws, is_valid(sampler.law))
     return result.replace(
         draws=spoil(result.draws, (result.ess == 0) | ~result.findings.valid_proposal)
     )

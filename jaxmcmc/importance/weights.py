@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmcmc.core.arrays import default_float, default_int, namespace
-from jaxmcmc.core.random import SAMPLING, Seed, Shape, Stream
+from jaxmcmc.core.random import SAMPLING, Seed, Stream, stream_in_loop
 
 _SHUFFLE_ROUNDS = 32
 
@@ -43,15 +43,15 @@ def resample(seed: Seed, step: Any, weights: Any, draws: int) -> Any:
     # Whole numbers add up exactly in any order, so a zero weight gets no width.
     scale = 2.0 ** min(8 * whole.itemsize - 2, 52) / xp.maximum(weights.sum(), 1e-9)
     ends = xp.cumsum((weights * scale + 0.5).astype(whole))
-    offset = xp.asarray(_uniform(seed, step, ()))
+    offset = xp.asarray(_uniform(seed, step))
     spacing = ends[-1].astype(offset.dtype) / draws
     points = (xp.arange(draws, dtype=offset.dtype) + offset) * spacing
     return xp.searchsorted(ends[:-1], xp.minimum(points.astype(whole), ends[-1] - 1), side="right")
 
 
-@functools.partial(jax.jit, static_argnums=2)
-def _uniform(seed: Seed, step: Any, shape: Shape) -> jax.Array:
-    return Stream(seed, step, default_float()).uniform(shape)
+@jax.jit
+def _uniform(seed: Seed, step: Any) -> jax.Array:
+    return jax.lax.optimization_barrier(stream_in_loop(seed, step, default_float()).uniform())
 
 
 @functools.partial(jax.jit, static_argnums=1)

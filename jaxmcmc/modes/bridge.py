@@ -14,6 +14,8 @@ from jaxmcmc.core.arrays import namespace
 from jaxmcmc.core.struct import Struct
 from jaxmcmc.importance.weights import usable
 
+_NEWTON_STEPS = 4
+
 
 class Bridge(Struct):
     """Running sums for E_first[sqrt(r)] / E_second[1 / sqrt(r)], whose terms have finite variance.
@@ -59,25 +61,23 @@ class Bridge(Struct):
             return first - second, xp.where(variance >= 0, variance, np.inf)
 
 
-def optimal_bridge(
-    at_first: jax.Array, at_second: jax.Array, guess: jax.Array, families: jax.Array
-) -> tuple[jax.Array, jax.Array]:
+def optimal_bridge(at_first: Any, at_second: Any, guess: Any, families: Any) -> tuple[Any, Any]:
     """The most precise log ratio and its variance, where every draw's log r is at hand.
 
     The second law's draws need be independent only of those in other `families`.
     """
-    odds = math.log(len(at_second) / len(at_first))
-
-    def terms(log_ratio: jax.Array) -> tuple[jax.Array, jax.Array]:
-        first, second = (usable(x) - log_ratio + odds for x in (at_first, at_second))
-        return jax.nn.sigmoid(first), jax.nn.sigmoid(-second)
-
-    def refine(_: int, log_ratio: jax.Array) -> jax.Array:
-        first, second = terms(log_ratio)
-        return log_ratio + jnp.log(jnp.sum(first) / jnp.sum(second))
-
-    estimate = jax.lax.fori_loop(0, 12, refine, guess)
-    first, second = (x / jnp.sum(x) - 1 / len(x) for x in terms(estimate))
-    pooled = jax.ops.segment_sum(second, families, len(second))
-    variance = jnp.sum(first**2) + jnp.maximum(jnp.sum(second**2), jnp.sum(pooled**2))
-    return estimate, variance + len(first) ** -2.0  # for what is too rare to have been drawn
+    xp, odds = namespace((at_first, at_second, guess)), math.log(len(at_second) / len(at_first))
+    with np.errstate(all="ignore"):
+        # Each draw's odds of belonging to the second law, whose chances Newton's method balances.
+        first, second = (xp.exp(usable(x) - guess + odds) for x in (at_first, at_second))
+        for _ in range(_NEWTON_STEPS):
+            terms = 1 / (1 + 1 / first), 1 / (1 + second)
+            slope = sum(1 - (x**2).sum() / x.sum() for x in terms)
+            step = xp.log(terms[0].sum() / terms[1].sum()) / xp.maximum(slope, 1)
+            first, second, guess = first * xp.exp(-step), second * xp.exp(-step), guess + step
+        first, second = (x / x.sum() - 1 / len(x) for x in terms)
+    pooled = xp.bincount(families, second, **({} if xp is np else {"length": len(second)}))
+    variance = (first**2).sum() + xp.maximum(
+        (second**2).sum(), (pooled**2).sum().astype(first.dtype)
+    )
+    return guess, variance + len(first) ** -2.0  # for what is too rare to have been drawn

@@ -1,20 +1,20 @@
-"""Finding modes: look for a place that is denser than the atlas expects, and climb from it."""
+"""Finding modes: look for a place that is denser than the mixture expects, and fit a normal."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from jaxmcmc.core.arrays import PyTree, select, take
+from jaxmcmc.core.backend import on_cpu
 from jaxmcmc.core.random import Seed, Stream, stream_in_loop
-from jaxmcmc.core.struct import Struct
 from jaxmcmc.core.target import Target
 from jaxmcmc.hmc.metric import Metric
 from jaxmcmc.importance.batches import batch_width
 from jaxmcmc.importance.weights import usable
-from jaxmcmc.modes.atlas import MOST_MODES, MOST_TAIL, Atlas, Mode
-from jaxmcmc.modes.climb import MOST_STEPS, climb
+from jaxmcmc.modes.laplace import MOST_STEPS, fit_mode
+from jaxmcmc.modes.mixture import MOST_MODES, MOST_TAIL, Mixture, Mode
 from jaxmcmc.tracing.batching import in_batches
 
 _RAYS = (2_000, 4_000, 25_000, 200_000, 1_400_000, 10**7)
@@ -23,11 +23,16 @@ THOROUGH_SIZE = len(_RAYS)
 
 _RADII = 16
 """Points on each ray."""
-_SHORT_TRIP = 12
+_SHORT_SCAN = 12
+"""In batches of rays."""
 _MOST_WORK = 2**35
+"""A few seconds' worth of numbers."""
 _FAR_WIDTHS, _FAR_UNITS = 1000.0, 200.0
+"""How far the longest rays go: in widths of their mode, or else in units."""
 _FAINT, _STRONG = 0.03, 0.25
-"""Surprises: the least that is worth a climb, and the most that counts as explained."""
+"""Values of `_excess`: the least that is worth a fit, and the most that counts as explained."""
+_NARROWING = 50
+"""A fit starts this much narrower than a known mode, to stay within the basin that it starts in."""
 
 
 def thorough_rays(target: Target) -> int:
@@ -39,103 +44,105 @@ def thorough_rays(target: Target) -> int:
     return min(_RAYS[target.size - 1], _MOST_WORK // work)
 
 
-class _Search(Struct):
-    atlas: Atlas
-    heights: jax.Array
-    """The log density at each row, until it is visited."""
+class _Search(NamedTuple):
+    mixture: Mixture
+    log_densities: jax.Array
+    """At each row, until a fit has started from it."""
     turn: jax.Array
     left: jax.Array
-    trip: jax.Array
-    """Batches of rays: in all, and for the next scout."""
+    scan: jax.Array
+    """Batches of rays: in all, and for the next scan."""
     misses: jax.Array
-    """Since the last new mode: visits to rows, and scouts to whom the atlas was a poor guide."""
-    bar: jax.Array
-    """The surprise that a climb takes. It rises above rare ones that led nowhere."""
+    """Since the last new mode: fits from rows, and scans that the mixture predicted poorly."""
+    threshold: jax.Array
+    """The excess that is worth a fit. It rises above rare ones that led nowhere."""
 
 
 def search(
-    target: Target, atlas: Atlas, seed: Seed, rows: jax.Array, visits: Any, rays: Any, patience: Any
-) -> Atlas:
-    """Climb from the first `visits` unconstrained `rows`, then from surprises among rows and rays.
+    target: Target, known: Mixture, seed: Seed, rows: Any, starts: Any, rays: Any, patience: Any
+) -> Mixture:
+    """Fit from the first `starts` unconstrained `rows`, then from excesses among rows and rays.
 
     Each kind is given up after `patience` misses in a row, and the `rays` once they are used up.
     """
     size, dtype = target.size, target.dtype
-    width = batch_width(target, size, 1024 if size <= THOROUGH_SIZE else None)
-    heights = usable(in_batches(target.evaluate, width)(rows).logdensity)
-    inside = heights[:, None] > -jnp.inf
+    width = batch_width(target, size, 1024 if size <= THOROUGH_SIZE else 128 if on_cpu() else None)
+    log_densities = usable(in_batches(target.evaluate, width)(rows).logdensity)
+    inside = log_densities[:, None] > -jnp.inf
     ends = jnp.max(jnp.where(inside, jnp.stack([rows, -rows]), -jnp.inf), axis=1)
-    region = (ends[0] - ends[1]) / 2, (ends[0] + ends[1]) / 5
+    region = (ends[0] - ends[1]) / 2, (ends[0] + ends[1]) / 5  # the rows' centre and scale
     patience = jnp.asarray(patience, jnp.int32)
     batches = (jnp.asarray(rays, jnp.int32) + width - 1) // width
 
     def take_turn(state: _Search) -> _Search:
-        atlas, own = state.atlas, Stream(seed, state.turn, dtype).fork()
-        surprises = _surprise(atlas, state.heights, jax.vmap(atlas.log_density)(rows))
-        leads = jnp.where((surprises > _STRONG) | (atlas.count == 0), state.heights, -jnp.inf)
-        row = jnp.where(state.turn < visits, state.turn, jnp.argmax(leads))
+        mixture, own = state.mixture, Stream(seed, state.turn, dtype).fork()
+        excesses = _excess(mixture, state.log_densities, jax.vmap(mixture.log_density)(rows))
+        leads = jnp.where(
+            (excesses > _STRONG) | (mixture.count == 0), state.log_densities, -jnp.inf
+        )
+        row = jnp.where(state.turn < starts, state.turn, jnp.argmax(leads))
         hopeful = state.misses < patience
-        idle = (state.left <= 0) | (atlas.count == 0) | ~hopeful[1]
-        visiting = hopeful[0] & (leads[row] > -jnp.inf) & (idle | (state.turn % 2 == 0))
-        visiting |= state.turn < visits
-        # Near a home that is far from normal, a narrow basin is either large or beyond hope.
-        home = _home(atlas, own)
-        trip = jnp.minimum(state.trip, jnp.where(home.tail < MOST_TAIL, longest, _SHORT_TRIP))
-        trip = jnp.where(visiting | idle, 0, trip)
-        surprise, x, explained = _scout(target, atlas, home, region, own, trip, width)
-        surprise, x = select(visiting, (jnp.ones_like(surprise), rows[row]), (surprise, x))
+        idle = (state.left <= 0) | (mixture.count == 0) | ~hopeful[1]
+        from_row = hopeful[0] & (leads[row] > -jnp.inf) & (idle | (state.turn & 1 == 0))
+        from_row |= state.turn < starts
+        # Near a mode that is far from normal, a narrow basin is either large or beyond hope.
+        origin = _choose_origin(mixture, own)
+        scan = jnp.minimum(state.scan, jnp.where(origin.tail < MOST_TAIL, longest, _SHORT_SCAN))
+        scan = jnp.where(from_row | idle, 0, scan)
+        excess, x, explained = _scan_rays(target, mixture, origin, region, own, scan, width)
+        excess, x = select(from_row, (jnp.ones_like(excess), rows[row]), (excess, x))
 
-        def explore() -> tuple[Atlas, jax.Array]:
-            # Starting narrow keeps the climb within the basin that it starts in.
-            metric = Metric.identity(size, dtype).replace(scale=home.metric.scale / 50)
-            return climb(target, atlas, Mode.of(x, metric), own)
+        def fit() -> tuple[Mixture, jax.Array]:
+            metric = Metric.identity(size, dtype).replace(scale=origin.metric.scale / _NARROWING)
+            return fit_mode(target, mixture, Mode.of(x, metric), own)
 
-        climbing = surprise > state.bar
-        atlas, found = lax.cond(climbing, explore, lambda: (atlas, jnp.asarray(False)))
-        poor = ~visiting & (explained < jnp.where(surprise > _STRONG, 0.8, 0.1))
-        missed = jnp.stack([visiting & (state.turn >= visits), poor])
-        misled = climbing & ~found & ~visiting & ~poor
+        fitting = excess > state.threshold
+        mixture, found = lax.cond(fitting, fit, lambda: (mixture, jnp.asarray(False)))
+        poor = ~from_row & (explained < jnp.where(excess > _STRONG, 0.8, 0.1))
+        missed = jnp.stack([from_row & (state.turn >= starts), poor])
+        misled = fitting & ~found & ~from_row & ~poor
         return _Search(
-            atlas,
-            state.heights.at[row].add(jnp.where(visiting, -jnp.inf, 0)),
-            jnp.where(idle & ~visiting, last_turn, state.turn + 1),
-            state.left - trip,
-            jnp.minimum(state.trip + jnp.where(poor, 0, trip), longest),
+            mixture,
+            jnp.where(from_row & (jnp.arange(len(rows)) == row), -jnp.inf, state.log_densities),
+            jnp.where(idle & ~from_row, last_turn, state.turn + 1),
+            state.left - scan,
+            jnp.minimum(state.scan + jnp.where(poor, 0, scan), longest),
             jnp.where(found, 0, state.misses + missed.astype(jnp.int32)),
-            jnp.where(misled, jnp.minimum(1.2 * surprise, 0.9), state.bar),
+            jnp.where(misled, jnp.minimum(1.2 * excess, 0.9), state.threshold),
         )
 
-    # Where rays are costly, scouts go on long trips only while the atlas proves a good guide.
+    # Where rays are costly, scans grow long only while the mixture predicts them well.
     longest = batches // jnp.maximum(patience, 1) + 1
-    trip = longest if size < THOROUGH_SIZE else longest // 8 + 1
-    last_turn, bar = 6 * MOST_MODES, jnp.asarray(_FAINT, dtype)
-    first = _Search(atlas, heights, jnp.int32(0), batches, trip, jnp.zeros(2, jnp.int32), bar)
-    return lax.while_loop(lambda s: (s.turn < last_turn) & (patience > 0), take_turn, first).atlas
+    scan = longest if size < THOROUGH_SIZE else longest // 8 + 1
+    last_turn, faint = 6 * MOST_MODES, jnp.asarray(_FAINT, dtype)
+    first = _Search(known, log_densities, jnp.int32(0), batches, scan, jnp.zeros(2, "int32"), faint)
+    return lax.while_loop(lambda s: (s.turn < last_turn) & (patience > 0), take_turn, first).mixture
 
 
-def _surprise(atlas: Atlas, actual: jax.Array, expected: jax.Array) -> jax.Array:
-    """How much of the fall from the summit that the atlas expects does not happen."""
-    return usable((actual - expected) / (atlas.summit + atlas.modes.centre.shape[1] - expected))
+def _excess(mixture: Mixture, actual: jax.Array, expected: jax.Array) -> jax.Array:
+    """How much of the fall from the peak that the mixture expects does not happen."""
+    return usable((actual - expected) / (mixture.peak + mixture.modes.centre.shape[1] - expected))
 
 
-def _home(atlas: Atlas, seed: Seed) -> Mode:
-    """A mode to look from: mostly a wide one, from which the others' basins look smallest."""
-    modes = atlas.modes
-    gumbels = -jnp.log(-Stream(seed, MOST_STEPS, modes.centre.dtype).log_uniform((MOST_MODES + 1,)))
-    luck = gumbels[1:] + jnp.where(gumbels[0] > 1.5, 0, modes.log_volume)
+def _choose_origin(mixture: Mixture, seed: Seed) -> Mode:
+    """Mostly in proportion to volume, since from a wide mode the others' basins look smallest."""
+    modes = mixture.modes
+    uniforms = stream_in_loop(seed, MOST_STEPS, modes.centre.dtype).uniform((MOST_MODES + 1,))
+    gumbels = lax.optimization_barrier(-jnp.log(-jnp.log(uniforms)))
+    luck = gumbels[1:] + jnp.where(gumbels[0] > 1.5, 0, modes.log_volume)  # 1 in 5 are uniform
     return take(modes, jnp.argmax(jnp.where(modes.log_mass > -jnp.inf, luck, -jnp.inf)))
 
 
-def _scout(
+def _scan_rays(
     target: Target,
-    atlas: Atlas,
-    home: Mode,
+    mixture: Mixture,
+    origin: Mode,
     region: tuple[jax.Array, jax.Array],
     seed: Seed,
     batches: jax.Array,
     width: int,
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """The greatest surprise on rays from `home`, its place, and the share of points explained.
+    """The greatest excess on rays from `origin`, its place, and the share of points explained.
 
     A narrow mode's basin is tiny, so this is brute force. The points of a ray share their random
     numbers, and along it each known mode is a parabola, so a point costs little but the density.
@@ -143,12 +150,12 @@ def _scout(
     size, dtype = target.size, target.dtype
 
     def aim(number: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """A ray's direction and radii. Most aim at the region; some take the shape of home."""
+        """A ray's direction and radii. Most aim at the region; some take the origin's shape."""
         stream = stream_in_loop(seed, number, dtype)
         normals = lax.optimization_barrier(stream.normal((size,)))
-        aimed = region[0] + region[1] * normals - home.centre
-        step = jnp.where(number & 3 == 0, home.metric.unwhiten(normals), aimed)
-        unit, length = lax.rsqrt(home.metric.whitened_square(step)), jnp.linalg.norm(step)
+        aimed = region[0] + region[1] * normals - origin.centre
+        step = jnp.where(number & 3 == 0, origin.metric.unwhiten(normals), aimed)
+        unit, length = lax.rsqrt(origin.metric.whitened_square(step)), jnp.linalg.norm(step)
         near, far = (2 + size**0.5) * unit, 3 * jnp.linalg.norm(aimed) / length
         beyond = jnp.maximum(_FAR_WIDTHS * unit, _FAR_UNITS / length)
         far = jnp.maximum(far, jnp.where(number & 7 < 2, beyond, 4 * near))
@@ -159,29 +166,33 @@ def _scout(
         step, radii = aim(number)
 
         def add(index: jax.Array, expected: jax.Array) -> jax.Array:
-            mode = take(atlas.modes, index)
-            height, slope = jax.value_and_grad(mode.log_prob)(home.centre)
-            bend = mode.metric.whitened_square(step) / 2
-            along = mode.log_mass + height + radii * (jnp.sum(slope * step) - radii * bend)
+            mode = take(mixture.modes, index)
+            height, gradient = jax.value_and_grad(mode.log_prob)(origin.centre)
+            curvature = mode.metric.whitened_square(step) / 2
+            along = mode.log_mass + height + radii * (jnp.sum(gradient * step) - radii * curvature)
             return jnp.maximum(expected, along)
 
-        expected = lax.fori_loop(0, atlas.count, add, jnp.full_like(radii, -jnp.inf))
-        actual = lax.map(lambda r: target.evaluate(home.centre + r * step).logdensity, radii)
-        surprises = _surprise(atlas, actual, expected)
-        explained = jnp.mean(jnp.abs(surprises) < _STRONG, dtype=dtype)
-        # Where the atlas fits the tails badly, all is surprising. A peak along the ray says more.
+        expected = lax.fori_loop(0, mixture.count, add, jnp.full_like(radii, -jnp.inf))
+        actual = lax.map(lambda r: target.evaluate(origin.centre + r * step).logdensity, radii)
+        excesses = _excess(mixture, actual, expected)
+        explained = jnp.mean(jnp.abs(excesses) < _STRONG, dtype=dtype)
+        # Where the mixture fits the tails badly, all is in excess. A peak on the ray says more.
         beside = jnp.maximum(actual[:-2], actual[2:])
-        peaks = jnp.minimum(jnp.pad(_surprise(atlas, actual[1:-1], beside), 1), jnp.abs(surprises))
-        surprises = lax.optimization_barrier(jnp.where(peaks > _FAINT, 1 + peaks, surprises))
-        best = jnp.max(surprises)
-        return best, home.centre + jnp.max(jnp.where(surprises == best, radii, 0)) * step, explained
+        peaks = jnp.minimum(jnp.pad(_excess(mixture, actual[1:-1], beside), 1), jnp.abs(excesses))
+        excesses = lax.optimization_barrier(jnp.where(peaks > _FAINT, 1 + peaks, excesses))
+        best = jnp.max(excesses)
+        return (
+            best,
+            origin.centre + jnp.max(jnp.where(excesses == best, radii, 0)) * step,
+            explained,
+        )
 
-    def survey(index: jax.Array, state: PyTree) -> PyTree:
-        # The climb and the choice of home use the steps before these.
+    def scan(index: jax.Array, state: PyTree) -> PyTree:
+        # The fit and the choice of origin use the steps before these.
         numbers = MOST_STEPS + 1 + index * width + lax.iota(jnp.int32, width)
-        surprises, places, explained = in_batches(look, width)(numbers)
-        best = take((surprises, places), jnp.argmax(surprises))
+        excesses, places, explained = in_batches(look, width)(numbers)
+        best = take((excesses, places), jnp.argmax(excesses))
         return *select(best[0] > state[0], best, state[:2]), jnp.mean(explained)
 
-    first = jnp.asarray(-jnp.inf, dtype), home.centre, jnp.ones((), dtype)
-    return lax.fori_loop(0, batches, survey, first)
+    first = jnp.asarray(-jnp.inf, dtype), origin.centre, jnp.ones((), dtype)
+    return lax.fori_loop(0, batches, scan, first)

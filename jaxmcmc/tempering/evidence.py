@@ -5,6 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxmcmc.core.arrays import namespace
 from jaxmcmc.core.struct import Struct
 from jaxmcmc.importance.weights import normalise
 
@@ -27,15 +28,15 @@ class PathEvidence(Struct):
         zeros = jnp.zeros(particles, dtype)
         return cls(zeros[0], zeros[0], jnp.arange(particles, dtype=jnp.int32), zeros, zeros[0])
 
-    def after(self, tilts: jax.Array, gap: jax.Array, last: Any, picks: Any) -> PathEvidence:
+    def after(self, log_ratios: jax.Array, gap: jax.Array, last: Any, picks: Any) -> PathEvidence:
         """With one more stage, which raises beta by `gap` and keeps the `picks`.
 
         Each population answers for half of the gap on either side, which is more precise than
         all of the gap ahead.
         """
         ahead = jnp.where(last, gap, gap / 2)
-        backward = jnp.where(self.behind > 0, -self.behind * tilts, 0)
-        weights, log_totals = jax.vmap(normalise)(jnp.stack([ahead * tilts, backward]))
+        backward = jnp.where(self.behind > 0, -self.behind * log_ratios, 0)
+        weights, log_totals = jax.vmap(normalise)(jnp.stack([ahead * log_ratios, backward]))
         shares = weights / jnp.sum(weights, axis=1, keepdims=True)
         excess = shares[0] - shares[1]
         return PathEvidence(
@@ -49,4 +50,4 @@ class PathEvidence(Struct):
     @property
     def variance(self) -> jax.Array:
         """The families' spread allows for poor mixing, but is too low once few are left."""
-        return jnp.maximum(self.ideal_variance, jnp.sum(self.influences**2))
+        return namespace(self).maximum(self.ideal_variance, (self.influences**2).sum())

@@ -3,13 +3,12 @@
 import math
 from collections.abc import Callable
 from dataclasses import field
-from typing import Any, ClassVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
-from jaxmcmc.core.arrays import PyTree, repeat, take, zeros_of
+from jaxmcmc.core.arrays import PyTree, is_float, repeat, take
 from jaxmcmc.core.backend import on_cpu
 from jaxmcmc.core.inputs import count
 from jaxmcmc.core.moments import Moments
@@ -17,21 +16,22 @@ from jaxmcmc.core.random import Seed, Stream, stream_in_loop
 from jaxmcmc.core.report import Reporter
 from jaxmcmc.core.struct import static
 from jaxmcmc.core.target import Point, Target
-from jaxmcmc.core.transition import Info, Tuner, cast, require_kernel
-from jaxmcmc.dist.law import as_law
+from jaxmcmc.core.transition import Info, Transition, Tuner, cast, require_kernel
+from jaxmcmc.dist.law import Law, as_law
+from jaxmcmc.gibbs.conditionals import Exact
 from jaxmcmc.hmc.auto import Auto
 from jaxmcmc.kernels.base import Kernel, NaturalKernel
-from jaxmcmc.modes.atlas import Atlas
 from jaxmcmc.modes.bridge import Bridge
-from jaxmcmc.tempering.ladder import Ladder, LadderTuner, reach
-from jaxmcmc.tempering.path import Reference, Wide, require_temperable, tempered, tilt
-from jaxmcmc.tempering.replicas import LadderReporter, Ledger, Replicas, swap
+from jaxmcmc.modes.mixture import Mixture
+from jaxmcmc.tempering.ladder import Ladder, LadderTuner, reference_scale
+from jaxmcmc.tempering.path import Reference, WideNormal, log_density_ratio, tempered
+from jaxmcmc.tempering.replicas import LadderReporter, Replicas, SwapStatistics, swap
 from jaxmcmc.tracing.batching import in_batches
 
 _MOST_RUNGS = 1000
 _JUMP_TRIES = 3
-_SETTLING = 8
-"""Sweeps for each rung that spread out replicas which have had no warm-up."""
+_RTOL, _ATOL = 1e-5, 1e-3
+"""They allow for the rounding of a log density that another program computed, perhaps in float32."""
 
 
 class Tempering(NaturalKernel):
@@ -47,7 +47,6 @@ class Tempering(NaturalKernel):
     rungs: Any = static(default=None, kw_only=True)
 
     ragged = True
-    tempers: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         vars(self)["kernel"] = Auto() if self.kernel is None else self.kernel
@@ -79,9 +78,9 @@ class Tempering(NaturalKernel):
     def init(self, target: Target) -> Ladder:
         betas = jnp.exp(jnp.linspace(-8, 0, self.rungs, dtype=target.dtype))
         ones = jnp.ones(target.size, target.dtype)
-        bulk = Moments(0 * ones[0], 0 * ones, ones) if self.reference is None else None
+        moments = Moments(0 * ones[0], 0 * ones, ones) if self.reference is None else None
         return Ladder(
-            betas, repeat(self.kernel.init(target), self.rungs), bulk, Atlas.empty(target)
+            betas, repeat(self.kernel.init(target), self.rungs), moments, Mixture.empty(target)
         )
 
     def tuner(self, target: Target) -> Tuner:
@@ -91,14 +90,15 @@ class Tempering(NaturalKernel):
         return LadderReporter(self.kernel.reporter(target))
 
     def locate(self, target: Target, value: PyTree, lp: Any = None) -> Point:
-        return Replicas(
-            value,
-            target.lp(value) if lp is None else lp,
-            values=repeat(value, self.rungs),
-            inbound=jnp.zeros(self.rungs, bool),
-            ledger=Ledger.empty(self.rungs, target.dtype),
-            unmoved=jnp.asarray(True),
-        )
+        lp = target.lp(value) if lp is None else lp
+        return Replicas.at(value, lp, self.rungs)
+
+    def restore(self, target: Target, point: Any, earlier: Any) -> Point:
+        values = jax.tree.map(lambda x, cold: x.at[-1].set(cold), earlier.values, point.x)
+        # Under new data the replicas are still a good start, but have to reach equilibrium again.
+        same = jnp.isclose(target.lp(earlier.x), earlier.lp, _RTOL, _ATOL)
+        awaited = jnp.where(same, earlier.awaited, point.awaited)
+        return point.replace(values=values, inbound=earlier.inbound, awaited=awaited)
 
     def noise(self, target: Target, stream: Stream, tuning: Ladder) -> Seed:
         return stream.seed()
@@ -107,24 +107,20 @@ class Tempering(NaturalKernel):
         def update(rung: Target, stream: Stream, before: Point, own: PyTree) -> PyTree:
             return self.kernel.move(rung, self.kernel.noise(rung, stream, own), before, own)
 
-        @jax.jit
-        def sweep(index: jax.Array, point: Replicas) -> PyTree:
-            seed = Stream(noise, index, target.dtype).seed()
-            point, entry, infos = self.sweep(target, seed, point, tuning, update, tuning.tunings)
-            return point, entry, take(infos, -1)
+        moved, entry, infos = self.sweep(target, noise, point, tuning, update, tuning.tunings)
+        return moved.recording(entry), take(infos, -1)
 
-        sweeps = jnp.where(point.unmoved, _SETTLING * self.rungs, 1).astype(jnp.int32)
-        first = (point, *zeros_of(jax.eval_shape(sweep, sweeps, point)[1:]))
-        point, entry, info = lax.fori_loop(0 * sweeps, sweeps, lambda i, s: sweep(i, s[0]), first)
-        return point.replace(ledger=point.ledger + entry), info
-
-    def hot_end(self, target: Target, ladder: Ladder) -> Reference:
-        if ladder.bulk is None:
+    def reference_of(self, target: Target, ladder: Ladder) -> Reference:
+        if ladder.moments is None:
             return self.reference
-        return Wide(target.replace(density=None), ladder.bulk.mean, reach(target, ladder.bulk))
+        return WideNormal(
+            target.replace(density=None),
+            ladder.moments.mean,
+            reference_scale(target, ladder.moments),
+        )
 
     def rung(self, target: Target, ladder: Ladder, beta: jax.Array) -> Target:
-        return tempered(target, self.hot_end(target, ladder), beta)
+        return tempered(target, self.reference_of(target, ladder), beta)
 
     def sweep(
         self,
@@ -134,10 +130,10 @@ class Tempering(NaturalKernel):
         ladder: Ladder,
         update: Callable[[Target, Stream, Point, PyTree], tuple[Point, PyTree]],
         settings: PyTree,
-    ) -> tuple[Replicas, Ledger, PyTree]:
+    ) -> tuple[Replicas, SwapStatistics, PyTree]:
         """Move each replica by `update`, swap neighbours, and let the coldest jump.
 
-        Also returns this sweep's entry for the ledger, and what else `update` gave for each rung.
+        Also returns this sweep's statistics, and what else `update` gave for each rung.
         """
 
         def explore(index: jax.Array, beta: jax.Array, value: PyTree, own: PyTree) -> PyTree:
@@ -151,23 +147,53 @@ class Tempering(NaturalKernel):
         values, rest = in_batches(explore, 1 if ragged and on_cpu() else self.rungs)(*rungs)
 
         stream = stream_in_loop(seed, self.rungs, target.dtype)
-        reference = self.hot_end(target, ladder)
+        reference = self.reference_of(target, ladder)
         fresh = cast(reference.draw(reference.noise(stream)), target)
         values = jax.tree.map(lambda a, b: jnp.concatenate([a[None], b]), fresh, values)
-        tilts, lps = jax.vmap(lambda value: tilt(target, reference, value))(values)
+        log_ratios, lps = jax.vmap(lambda value: log_density_ratio(target, reference, value))(
+            values
+        )
         gaps = jnp.diff(jnp.pad(ladder.betas, (1, 0)))
-        order, rejections = swap(gaps, tilts, stream.log_uniform(gaps.shape))
+        closed = (point.awaited > 0) & (jnp.arange(self.rungs) == self.rungs - 1)
+        log_uniforms = jnp.where(closed, jnp.inf, stream.log_uniform(gaps.shape))
+        order, rejections = swap(gaps, log_ratios, log_uniforms)
         inbound = jnp.pad(point.inbound, (1, 0), constant_values=True)
         values, inbound, lps = take((values, inbound, lps), order[1:])
 
         cold, lp, across = take(values, -1), lps[-1], take(Bridge.empty(1, target.dtype), 0)
-        if ladder.atlas is not None:
-            cold, lp, _, log_weights = ladder.atlas.jump(target, stream.fork(), cold, _JUMP_TRIES)
+        if ladder.mixture is not None:
+            cold, lp, _, log_weights = ladder.mixture.jump(target, stream.fork(), cold, _JUMP_TRIES)
             across = Bridge.of(log_weights[1:], log_weights[0])
             values = jax.tree.map(lambda x, last: x.at[-1].set(last), values, cold)
-        along = Bridge.of((gaps * tilts[:-1])[:, None], gaps * tilts[1:])
+        along = Bridge.of((gaps * log_ratios[:-1])[:, None], gaps * log_ratios[1:])
         bridges = jax.tree.map(lambda a, b: jnp.concatenate([a, b[None]]), along, across)
-        entry = Ledger(jnp.int32(1), inbound[-1].astype(jnp.int32), rejections, bridges)
-        inbound, unmoved = inbound.at[-1].set(False), jnp.asarray(False)
-        moved = point.replace(x=cold, lp=lp, values=values, inbound=inbound, unmoved=unmoved)
-        return moved, entry, rest
+        entry = SwapStatistics(jnp.int32(1), inbound[-1].astype(jnp.int32), rejections, bridges)
+        return point.replace(x=cold, lp=lp, values=values, inbound=inbound), entry, rest
+
+
+def require_temperable(
+    kernel: Transition, target: Target, reference: Law | None, name: str
+) -> None:
+    target.require_density(name)
+    for inner, block in kernel.innermost(target):
+        if isinstance(inner, Exact):
+            raise ValueError(
+                f"{name} cannot use the {type(inner).__name__} for {block.label}: it draws from "
+                "the target's own conditional, whatever the temperature. Give that block a "
+                "Metropolis or gradient kernel."
+            )
+        if isinstance(inner, Tempering):
+            raise ValueError(f"{name} already tempers. Give it a plain kernel, not Tempering.")
+    kernel.check(target)
+    drawn = jax.tree.leaves(target.template if reference is None else reference.template)
+    for leaf, like in zip(target.leaves, drawn):
+        if reference is None and not is_float(leaf.dtype):
+            raise ValueError(
+                f"{leaf.name!r} is an integer, so {name} needs a reference: a distribution for "
+                "each leaf of the position, such as its prior."
+            )
+        if is_float(leaf.dtype) != is_float(like.dtype):
+            raise ValueError(
+                f"{name} draws {like.dtype} for {leaf.name!r}, but the kernel moves it as "
+                f"{leaf.dtype}. An integer needs a discrete distribution and a kernel of integers."
+            )

@@ -6,16 +6,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxmcmc.core.arrays import PyTree, is_float
+from jaxmcmc.core.arrays import PyTree
 from jaxmcmc.core.random import Stream
 from jaxmcmc.core.struct import Struct, static
 from jaxmcmc.core.target import Target
-from jaxmcmc.core.transition import Transition
 from jaxmcmc.dist.law import Law
-from jaxmcmc.gibbs.conditionals import Exact
 
 
-class Wide(Struct):
+class WideNormal(Struct):
     """Independent normals on the unconstrained scale, as a law of natural values."""
 
     frame: Target
@@ -35,7 +33,7 @@ class Wide(Struct):
         return free if log_jacobian is None else free - log_jacobian
 
 
-Reference = Law | Wide
+Reference = Law | WideNormal
 
 
 class Tempered(Struct):
@@ -58,36 +56,10 @@ def tempered(target: Target, reference: Reference, beta: jax.Array) -> Target:
     return target.replace(density=Tempered(target.density, reference, beta, target.whole.structure))
 
 
-def tilt(target: Target, reference: Reference, value: PyTree) -> tuple[jax.Array, jax.Array]:
+def log_density_ratio(
+    target: Target, reference: Reference, value: PyTree
+) -> tuple[jax.Array, jax.Array]:
     """log(target / reference), -inf where the target's density is not finite; and that density."""
     lp = target.lp_inside(value)
     ratio = lp - reference.log_prob(value).astype(lp.dtype)
     return jnp.where(jnp.isfinite(lp) & ~jnp.isnan(ratio), ratio, -jnp.inf), lp
-
-
-def require_temperable(
-    kernel: Transition, target: Target, reference: Law | None, name: str
-) -> None:
-    target.require_density(name)
-    for inner, block in kernel.innermost(target):
-        if isinstance(inner, Exact):
-            raise ValueError(
-                f"{name} cannot use the {type(inner).__name__} for {block.label}: it draws from "
-                "the target's own conditional, whatever the temperature. Give that block a "
-                "Metropolis or gradient kernel."
-            )
-        if getattr(inner, "tempers", False):
-            raise ValueError(f"{name} already tempers. Give it a plain kernel, not Tempering.")
-    kernel.check(target)
-    drawn = jax.tree.leaves(target.template if reference is None else reference.template)
-    for leaf, like in zip(target.leaves, drawn):
-        if reference is None and not is_float(leaf.dtype):
-            raise ValueError(
-                f"{leaf.name!r} is an integer, so {name} needs a reference: a distribution for "
-                "each leaf of the position, such as its prior."
-            )
-        if is_float(leaf.dtype) != is_float(like.dtype):
-            raise ValueError(
-                f"{name} draws {like.dtype} for {leaf.name!r}, but the kernel moves it as "
-                f"{leaf.dtype}. An integer needs a discrete distribution and a kernel of integers."
-            )

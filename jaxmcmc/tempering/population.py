@@ -1,7 +1,7 @@
 """Moving a population of particles with a kernel, at one temperature."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,16 +12,40 @@ from jaxmcmc.core.arrays import PyTree, select, take
 from jaxmcmc.core.random import WARMING, Seed, Stream, chain_seeds, stream_in_loop
 from jaxmcmc.core.struct import Struct
 from jaxmcmc.core.target import Point
+from jaxmcmc.core.transition import Info
 from jaxmcmc.engine.batching import lanes
 from jaxmcmc.engine.job import Job
 from jaxmcmc.engine.phases import make_schedule, warm_up
 from jaxmcmc.results.problems import Problem, step_problems
-from jaxmcmc.tempering.lockstep import Lockstep
 from jaxmcmc.tracing.batching import in_batches
 
 MOST_MOVES = 512
 _UNEVEN_MOVES = 64
+"""Particles seep into a narrow neck too slowly for any mean to show it."""
 _PILOTS, _PILOT_ROUNDS = 8, 4
+_DRIFTING, _UNMIXED = 2, 3.5
+"""Standard errors of change in the mean density: to go on moving, and to report poor mixing."""
+
+
+class PopulationTuner(Struct):
+    """The base class suits any kernel: it warms up on copies of a few particles."""
+
+    def fit(self, job: Job, seed: Seed, points: Point, tuning: PyTree) -> PyTree:
+        """The tuning for a new stage."""
+        if not job.tuner:
+            return tuning
+        pilots = take(points, (2 * np.arange(_PILOTS) + 1) * len(points.lp) // (2 * _PILOTS))
+        steps = _PILOT_ROUNDS * job.tuner.round_length(job.target)
+        schedule = make_schedule(job, _PILOTS, 1, 1, steps, False)
+        return warm_up(job, schedule, chain_seeds(seed, WARMING, _PILOTS), pilots, tuning)[1]
+
+    def adapt(self, points: Point, tuning: PyTree, infos: Info) -> PyTree:
+        """The tuning after every particle has moved once."""
+        return tuning
+
+    def uneven(self, tuning: PyTree) -> Any:
+        """Whether the target is known to be far narrower at some particles than at others."""
+        return False
 
 
 class Mixing(Struct):
@@ -73,48 +97,62 @@ class _Progress(Struct):
         return _Progress(moves, needed, *select(doubled, (rise, distance, drift), old))
 
 
+class _Moving(NamedTuple):
+    progress: _Progress
+    points: Point
+    tuning: PyTree
+    faults: dict[str, jax.Array]
+
+
 def mix(
-    job: Job, seed: Seed, values: PyTree, tuning: PyTree, mixing: Mixing, last: Any, width: int
+    job: Job,
+    tuner: PopulationTuner,
+    seed: Seed,
+    values: PyTree,
+    tuning: PyTree,
+    mixing: Mixing,
+    last: jax.Array,
+    width: int,
 ) -> tuple[PyTree, PyTree, Mixing]:
     """Tune the kernel, and move the particles until they have half forgotten their start."""
     kernel, target = job.kernel, job.target
-    if job.ragged:
-        width = lanes(job, width)
+    width = lanes(job, width) if job.ragged else width
     starts = in_batches(lambda value: kernel.locate(target, value), width)(values)
     origin = _table(starts, target.dtype)
     numbers, variance = jnp.arange(len(origin), dtype=jnp.int32), jnp.var(origin, axis=0)
 
-    def move_all(state: PyTree) -> PyTree:
-        progress, points, tuning, faults = state
-        own = Stream(seed, progress.moves, target.dtype).seed()  # kernels fork it
+    def move_all(state: _Moving) -> _Moving:
+        own = stream_in_loop(seed, state.progress.moves, target.dtype).seed()  # kernels fork it
 
-        def move(number: jax.Array, point: PyTree) -> PyTree:
-            stream = stream_in_loop(own, number, target.dtype)
-            return kernel.move(target, kernel.noise(target, stream, tuning), point, tuning)
+        def move(number: jax.Array, point: Point) -> tuple[Point, Info]:
+            noise = kernel.noise(target, stream_in_loop(own, number, target.dtype), state.tuning)
+            return kernel.move(target, noise, point, state.tuning)
 
-        points, infos = in_batches(move, width, job.ragged)(numbers, points)
-        if isinstance(kernel, Lockstep):
-            tuning = kernel.steer(points, tuning, infos)
-        faults = jax.tree.map(lambda n, new: n + jnp.sum(new, dtype=n.dtype), faults, infos.faults)
-        steps = _table(points, target.dtype) - origin
-        return progress.after(steps, variance), points, tuning, faults
+        points, infos = in_batches(move, width, job.ragged)(numbers, state.points)
+        return _Moving(
+            state.progress.after(_table(points, target.dtype) - origin, variance),
+            points,
+            tuner.adapt(points, state.tuning, infos),
+            {
+                kind: n + jnp.sum(infos.faults[kind], dtype=n.dtype)
+                for kind, n in state.faults.items()
+            },
+        )
 
-    def unfinished(state: PyTree) -> jax.Array:
-        moves, needed = state[0].moves, state[0].needed
+    def unfinished(state: _Moving) -> jax.Array:
+        moves, needed = state.progress.moves, state.progress.needed
         # The last stage makes the draws. The slower it mixes, the slower the tails that it hides.
         short = moves < jnp.where(last, needed * (2 + needed // 4), needed)
-        if isinstance(kernel, Lockstep):
-            # Particles seep into a narrow neck too slowly for any mean to show it.
-            short |= state[2].uneven & (moves < jnp.where(last, MOST_MOVES, _UNEVEN_MOVES))
+        short |= tuner.uneven(state.tuning) & (last | (moves < _UNEVEN_MOVES))
         # A mean density that still changes shows that the particles had missed some of the mass.
-        return (short | (state[0].drift > 2)) & (moves < MOST_MOVES) & ~mixing.mixed
+        return (short | (state.progress.drift > _DRIFTING)) & (moves < MOST_MOVES) & ~mixing.mixed
 
     zeros, never = jnp.zeros_like(variance), jnp.int32(MOST_MOVES + 1)
     progress = _Progress(mixing.moves, never, zeros[0], zeros, zeros[0])
-    first = progress, starts, _retuned(job, seed, starts, tuning), mixing.faults
+    first = _Moving(progress, starts, tuner.fit(job, seed, starts, tuning), mixing.faults)
     progress, ends, tuning, faults = lax.while_loop(unfinished, move_all, first)
     values = in_batches(lambda *own: kernel.value_after(target, *own), width)(values, starts, ends)
-    mixed = (progress.needed < never) & ~(progress.drift > 3.5)
+    mixed = (progress.needed < never) & ~(progress.drift > _UNMIXED)
     return values, tuning, Mixing(progress.moves, faults, mixed)
 
 
@@ -122,15 +160,3 @@ def _table(points: Point, dtype: Any) -> jax.Array:
     """A row for each particle: its coordinates and its density."""
     leaves = jax.tree.leaves((points.x, points.lp))
     return jnp.concatenate([x.reshape(len(x), -1).astype(dtype) for x in leaves], axis=1)
-
-
-def _retuned(job: Job, seed: Seed, points: Point, tuning: PyTree) -> PyTree:
-    if isinstance(job.kernel, Lockstep):
-        return job.kernel.fit(points, tuning)
-    if not job.tuner:
-        return tuning
-    # Any other kernel warms up on copies of a few particles, since that need not be invariant.
-    pilots = take(points, (2 * np.arange(_PILOTS) + 1) * len(points.lp) // (2 * _PILOTS))
-    steps = _PILOT_ROUNDS * job.tuner.round_length(job.target)
-    schedule = make_schedule(job, _PILOTS, 1, 1, steps, False)
-    return warm_up(job, schedule, chain_seeds(seed, WARMING, _PILOTS), pilots, tuning)[1]

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmcmc.core.arrays import PyTree, namespace
+from jaxmcmc.core.arrays import PyTree, namespace, repeat, select, take
 from jaxmcmc.core.report import Reporter
 from jaxmcmc.core.struct import Struct
 from jaxmcmc.core.target import Point
@@ -15,9 +15,11 @@ from jaxmcmc.modes.bridge import Bridge
 
 _ENOUGH_TRIPS = 3
 """For each chain, on average."""
+_FEWEST_ARRIVALS = 12
+"""Beyond the two for each rung that renew a ladder, so that a short one is not judged by luck."""
 
 
-class Ledger(Struct):
+class SwapStatistics(Struct):
     """Sums over sweeps. A link joins a rung to the one before, or the first to the reference."""
 
     sweeps: Any
@@ -28,48 +30,22 @@ class Ledger(Struct):
     """For each link, and last for the jumps."""
 
     @classmethod
-    def empty(cls, rungs: int, dtype: Any) -> Ledger:
+    def empty(cls, rungs: int, dtype: Any) -> SwapStatistics:
         zero = jnp.int32(0)
         return cls(zero, zero, jnp.zeros(rungs, dtype), Bridge.empty(rungs + 1, dtype))
 
-    def __add__(self, other: Ledger) -> Ledger:
-        return Ledger(*(a + b for a, b in zip(vars(self).values(), vars(other).values())))
+    def __add__(self, other: SwapStatistics) -> SwapStatistics:
+        return SwapStatistics(*(a + b for a, b in zip(vars(self).values(), vars(other).values())))
 
-
-class Replicas(Point):
-    """`x` and `lp` are the coldest replica's. The figures need a chain axis, as in a `Result`."""
-
-    values: PyTree = None
-    """Natural values, from the hottest rung to the coldest."""
-    inbound: Any = None
-    """Whether each came from the reference, and has yet to reach the target."""
-    ledger: Any = None
-    unmoved: Any = None
-    """Whether they are all still at the start."""
-
-    @property
-    def round_trips(self) -> Any:
-        return self.ledger.round_trips
-
-    @property
     def swap_rates(self) -> Any:
-        rejections = self.ledger.rejections
-        return (
-            1 - rejections.sum(-2) / self.ledger.sweeps.sum(-1).astype(rejections.dtype)[..., None]
-        )
+        """Like `evidence`, over a chain axis."""
+        sweeps = self.sweeps.sum(-1).astype(self.rejections.dtype)
+        return 1 - self.rejections.sum(-2) / sweeps[..., None]
 
-    @property
-    def log_evidence(self) -> Any:
-        return self._evidence()[0]
-
-    @property
-    def log_evidence_error(self) -> Any:
-        return self._evidence()[1]
-
-    def _evidence(self) -> tuple[Any, Any]:
+    def evidence(self) -> tuple[Any, Any]:
         """Along the ladder, or across the jumps if that is more precise; and its standard error."""
-        xp, bridges = namespace(self.ledger), self.ledger.bridges
-        sweeps = self.ledger.sweeps.astype(bridges.total.dtype)[..., None]
+        xp, bridges = namespace(self), self.bridges
+        sweeps = self.sweeps.astype(bridges.total.dtype)[..., None]
 
         def routes(links: Any) -> Any:
             return xp.stack([links[..., :-1].sum(-1), links[..., -1]])
@@ -82,13 +58,77 @@ class Replicas(Point):
         by_jumps = variances[1] < variances[0]
         return xp.where(by_jumps, estimates[1], estimates[0])[()], xp.sqrt(variances.min(0))
 
-    def problems(self) -> Iterator[tuple[str, str]]:
-        trips, rates = self.round_trips, self.swap_rates
+
+class Replicas(Point):
+    """`x` and `lp` are the coldest replica's.
+
+    A swap leaves the target invariant only if the hot replicas are in equilibrium too. So after a
+    start without warm-up the coldest stays out of the swaps, until draws of the reference have
+    renewed the rest of the ladder.
+    """
+
+    values: PyTree = None
+    """Natural values, from the hottest rung to the coldest."""
+    inbound: Any = None
+    """Whether each came from the reference, and has yet to reach the cold end."""
+    awaited: Any = None
+    """Counts down their arrivals. At 0 the coldest takes part."""
+    statistics: Any = None
+
+    @classmethod
+    def at(cls, value: PyTree, lp: jax.Array, rungs: int) -> Replicas:
+        return cls(
+            value,
+            lp,
+            values=repeat(value, rungs),
+            inbound=jnp.zeros(rungs, bool),
+            awaited=jnp.int32(2 * rungs + _FEWEST_ARRIVALS),
+            statistics=SwapStatistics.empty(rungs, lp.dtype),
+        )
+
+    def recording(self, entry: SwapStatistics) -> Replicas:
+        """After a sweep, with its `entry` and its arrival at the cold end counted."""
+        rungs, waiting, total = len(self.inbound), self.awaited > 0, self.statistics + entry
+        end = jnp.arange(rungs) == jnp.where(waiting, rungs - 2, rungs - 1)
+        # A replica that has just arrived is no fair draw, so the last tick is a set time: 2^k.
+        on_time, arrived = total.sweeps & (total.sweeps - 1) == 0, jnp.any(self.inbound & end)
+        tick = jnp.where(self.awaited > 1, arrived, waiting & on_time)
+        awaited = self.awaited - tick.astype(jnp.int32)
+        total = select(waiting & (awaited == 0), entry, total)  # without the transient
+        return self.replace(inbound=self.inbound & ~end, awaited=awaited, statistics=total)
+
+
+class LadderReporter(Reporter):
+    inner: Reporter
+
+    def describe(self, tuning: Any) -> str:
+        lines = [f"Tempering: {len(tuning.betas)} rungs from beta = {tuning.betas[0]:.2g}"]
+        if tuning.mixture is not None and tuning.mixture.count:
+            lines[0] += f", {tuning.mixture.describe()}"
+        coldest = self.inner.describe(take(tuning.tunings, -1))
+        return "\n".join(lines + [f"On the coldest rung, {line}" for line in coldest.splitlines()])
+
+    def figures(self, points: Replicas) -> dict[str, Any]:
+        log_evidence, error = points.statistics.evidence()
+        return {
+            "log_evidence": log_evidence,
+            "log_evidence_error": error,
+            "round_trips": points.statistics.round_trips,
+            "swap_rates": points.statistics.swap_rates(),
+        }
+
+    @property
+    def blocks(self) -> dict[str, Reporter]:
+        return self.inner.blocks
+
+    def problems(self, points: Replicas) -> Iterator[tuple[str, str]]:
+        trips, rates = points.statistics.round_trips, points.statistics.swap_rates()
         if trips.sum() >= _ENOUGH_TRIPS * trips.size:
             return
         worst = np.argmin(rates)
         if rates[worst] >= 0.2:
             advice = "Take more draws (`thin` saves memory), or use a kernel that mixes faster."
+            advice += " Give this start a warmup." * bool(np.any(points.awaited))
         elif worst == 0 and np.median(rates) >= 0.2:
             advice = (
                 f"Only {rates[0]:.1%} of the reference's draws enter the ladder: declare the "
@@ -107,34 +147,17 @@ class Replicas(Point):
         )
 
 
-class LadderReporter(Reporter):
-    inner: Reporter
-
-    def describe(self, tuning: Any) -> str:
-        return f"Tempering: {len(tuning.betas)} rungs"
-
-    def figures(self, points: Replicas) -> dict[str, Any]:
-        log_evidence, error = points._evidence()
-        return {
-            "log_evidence": log_evidence,
-            "log_evidence_error": error,
-            "round_trips": points.round_trips,
-            "swap_rates": points.swap_rates,
-        }
-
-    def problems(self, points: Replicas) -> Iterator[tuple[str, str]]:
-        return points.problems()
-
-
-def swap(gaps: jax.Array, tilts: jax.Array, log_uniforms: jax.Array) -> tuple[jax.Array, jax.Array]:
+def swap(
+    gaps: jax.Array, log_ratios: jax.Array, log_uniforms: jax.Array
+) -> tuple[jax.Array, jax.Array]:
     """Try every even link and then every odd one, which keeps replicas going the way they were.
 
     Returns the order of the replicas afterwards, and each link's chance of a refusal before.
     """
-    links, order = jnp.arange(len(gaps)), jnp.arange(len(tilts))
-    chances = jnp.nan_to_num(jnp.exp(jnp.minimum(gaps * (tilts[:-1] - tilts[1:]), 0)))
+    links, order = jnp.arange(len(gaps)), jnp.arange(len(log_ratios))
+    chances = jnp.nan_to_num(jnp.exp(jnp.minimum(gaps * (log_ratios[:-1] - log_ratios[1:]), 0)))
     for parity in 0, 1:
-        here = tilts[order]
+        here = log_ratios[order]
         taken = (links % 2 == parity) & (log_uniforms < gaps * (here[:-1] - here[1:]))
         taken = taken.astype(order.dtype)
         order = order[jnp.arange(len(order)) + jnp.pad(taken, (0, 1)) - jnp.pad(taken, (1, 0))]

@@ -2,16 +2,16 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxmcmc.core.arrays import PyTree, bytes_of, select, take
+from jaxmcmc.core.arrays import PyTree, bytes_of, namespace, take
 from jaxmcmc.core.errors import checked_call
-from jaxmcmc.core.inputs import as_data, count, require_memory
+from jaxmcmc.core.inputs import count, require_memory
 from jaxmcmc.core.random import STARTING, Seed, Stream, chain_seeds
 from jaxmcmc.core.struct import Struct, is_valid
 from jaxmcmc.core.target import Target
@@ -19,28 +19,34 @@ from jaxmcmc.core.transition import cast
 from jaxmcmc.engine.job import Job, make_job
 from jaxmcmc.hmc.auto import Auto
 from jaxmcmc.importance.batches import batch_width
-from jaxmcmc.importance.weigher import MAX_PROPOSALS, Weigher, blame_data, spoil, weighing
+from jaxmcmc.importance.sampler import MAX_PROPOSALS, ImportanceSampler, blame_data, prepare, spoil
+from jaxmcmc.importance.tails import MARGIN, missing_mass, tail_problems
 from jaxmcmc.importance.weights import effective_size, normalise, resample, shuffled
 from jaxmcmc.kernels.base import Kernel
-from jaxmcmc.modes.atlas import Atlas
 from jaxmcmc.modes.bridge import optimal_bridge
+from jaxmcmc.modes.mixture import Jump, Mixture
 from jaxmcmc.modes.search import THOROUGH_SIZE, search, thorough_rays
 from jaxmcmc.results.particles import Findings, Particles, fault_problems
 from jaxmcmc.results.problems import Problem, warn
 from jaxmcmc.sampling.compiling import compiler_options
 from jaxmcmc.sampling.default import or_default
 from jaxmcmc.tempering.evidence import PathEvidence
-from jaxmcmc.tempering.lockstep import Lockstep
-from jaxmcmc.tempering.path import require_temperable, tempered, tilt
-from jaxmcmc.tempering.population import MOST_MOVES, Mixing, mix
+from jaxmcmc.tempering.hmc import HMCTuner, PopulationHMC
+from jaxmcmc.tempering.kernel import require_temperable
+from jaxmcmc.tempering.path import log_density_ratio, tempered
+from jaxmcmc.tempering.population import MOST_MOVES, Mixing, PopulationTuner, mix
 from jaxmcmc.tracing.batching import in_batches
+from jaxmcmc.tracing.indexing import require_indices_in_range
 from jaxmcmc.tracing.sharding import shardwise
 
 MOST_STAGES = 1000
 _KEPT = 0.6
 """Each stage's weights keep this share of the particles' effective number."""
-_SIGHTINGS, _JUMP_TRIES = 384, 7
 _ENOUGH = 100
+"""The least effective number of particles."""
+_SAMPLE = 128
+"""How many particles the mode search looks at, from the start, the middle and the end."""
+_JUMP_TRIES, _JUMP_ROUNDS = 7, 4
 
 
 class SMCFindings(Findings):
@@ -57,6 +63,8 @@ class SMCFindings(Findings):
     mixing: Mixing
     """Of the last stage."""
     valid_settings: Any
+    missing: Any
+    """The target's share that the draws lack in its tails, beyond chance."""
 
     figures = ("log_evidence", "log_evidence_error", "stages", "ess")
 
@@ -97,6 +105,7 @@ class SMCFindings(Findings):
                 f"Poor mixing: after the last stage's {MOST_MOVES} moves the particles were near "
                 "where they began, or still spreading. Reparameterise, or try kernel=mc.Auto().",
             )
+        yield from tail_problems(self.missing)
         yield from self.mixing.problems(particles)
 
 
@@ -132,24 +141,37 @@ def smc(
     particles = count(particles, "particles", least=2)
     if particles > MAX_PROPOSALS:
         raise ValueError(f"particles must be at most {MAX_PROPOSALS:,}.")
-    settings = kernel, constraints
-    with weighing(key, logdensity, proposal, data, dtype, settings) as (weigher, top_level):
-        template, dtype = weigher.template, weigher.dtype
-        job = make_job(
-            logdensity, template, or_default(kernel), as_data(data, dtype), constraints, dtype=dtype
-        )
+
+    def stage(logdensity: Any, template: PyTree, data: PyTree, dtype: np.dtype) -> _Model:
+        job = make_job(logdensity, template, or_default(kernel), data, constraints, dtype=dtype)
         if kernel is None and isinstance(job.kernel, Auto):
-            job = job.replace(kernel=Lockstep())
-        require_temperable(job.kernel, job.target, weigher.law, "smc")
+            return _Model(job.replace(kernel=PopulationHMC()), HMCTuner())
+        return _Model(job, PopulationTuner())
+
+    settings = kernel, constraints
+    with prepare(key, logdensity, proposal, data, dtype, settings, stage) as (sampler, top_level):
+        job = sampler.density.job
+        require_temperable(job.kernel, job.target, sampler.law, "smc")
         if not top_level:
-            return _program()(job, weigher, particles)
-        require_memory(particles * (8 * bytes_of(template) + 600), "Use fewer particles.")
-        result = _program(**compiler_options(job))(job, weigher, particles)
-        result = jax.tree.map(lambda x: np.asarray(x)[()], result)
+            return _traced(sampler, particles)
+        require_memory(particles * (8 * bytes_of(sampler.template) + 600), "Use fewer particles.")
+        run = _compiled(**compiler_options(job))(sampler, _seeds(sampler), particles)
+        result = _conclude(sampler, jax.tree.map(lambda x: np.asarray(x)[()], run))
         if not result.ess:
             raise ValueError(result.problems[-1] + blame_data(data))
+        require_indices_in_range(job.target.density, take(result.draws, 0), job.target.constraints)
     warn(result.problems)
     return result
+
+
+class _Model(Struct):
+    """The constrained density, with the means to move on it."""
+
+    job: Job
+    tuner: PopulationTuner
+
+    def __call__(self, value: PyTree) -> jax.Array:
+        return self.job.target.lp_inside(cast(value, self.job.target))
 
 
 class _Stage(Struct):
@@ -163,51 +185,85 @@ class _Stage(Struct):
     faults: jax.Array
     tuning: PyTree
     mixing: Mixing
-    sightings: PyTree
-    """A few particles from all along the path, for the mode search."""
+    highest: jax.Array
+    """The greatest log density ratio that this stage weighed."""
+    trail: PyTree
+    """A few particles from earlier stages, for the mode search."""
+
+
+class _Run(NamedTuple):
+    """What the compiled part of a run leaves. The rest is NumPy at the top level."""
+
+    draws: PyTree
+    log_ratios: Any
+    last: _Stage
+    log_weights: Any
+    """Against the mixture, if there is one: of each particle, and then of its proposals."""
+    valid_proposal: Any
+    valid_settings: Any
 
 
 @functools.cache
-def _program(**options: Any) -> Callable[..., Particles]:
-    """Only the top level can give the compiler options."""
-    return jax.jit(shardwise(_smc), static_argnums=2, compiler_options=options or None)
+def _compiled(**options: Any) -> Callable[..., _Run]:
+    """Only the top level can give the compiler options. Level 3 takes a third longer, in vain."""
+    options |= {"xla_backend_optimization_level": 2} if options else {}
+    return jax.jit(_run, static_argnums=2, compiler_options=options or None)
 
 
-def _smc(job: Job, weigher: Weigher, particles: int) -> Particles:
-    target, law, dtype = job.target, weigher.law, weigher.dtype
-    numbers = jnp.arange(particles, dtype=jnp.int32)
-    seeds = chain_seeds(weigher.seed, STARTING, MOST_STAGES + 3)
-    searching, jumping, shuffling = (take(seeds, MOST_STAGES + index) for index in range(3))
-    width = batch_width(weigher, target.size)
+@functools.partial(jax.jit, static_argnums=1)
+@shardwise
+def _traced(sampler: ImportanceSampler, particles: int) -> Particles:
+    result = _conclude(sampler, _run(sampler, _seeds(sampler), particles))
+    failed = (result.ess == 0) | ~result.findings.valid_proposal
+    return result.replace(draws=spoil(result.draws, failed))
+
+
+def _seeds(sampler: ImportanceSampler) -> list[Seed]:
+    """For the stages, the search, the jumps and the shuffle. Hashes are slow to compile."""
+    return list(zip(*chain_seeds(sampler.seed, STARTING, 4)))
+
+
+def _run(sampler: ImportanceSampler, seeds: list[Seed], particles: int) -> _Run:
+    model, law, dtype = sampler.density, sampler.law, sampler.dtype
+    job, target = model.job, model.job.target
+    width = batch_width(sampler, target.size)
+    weigh = in_batches(functools.partial(log_density_ratio, target, law), width)
 
     def advance(stage: _Stage) -> _Stage:
-        own = take(seeds, stage.number)
-        tilts, lps = in_batches(lambda value: tilt(target, law, value), width)(stage.values)
+        stream, (log_ratios, lps) = Stream(seeds[0], stage.number, dtype), weigh(stage.values)
         faults = jnp.sum(jnp.stack([jnp.isnan(lps), lps == jnp.inf]), axis=1, dtype=jnp.int32)
-        gap = _next_gap(tilts, 1 - stage.beta)
+        gap = _next_gap(log_ratios, 1 - stage.beta)
         beta = jnp.where(gap < 1 - stage.beta, stage.beta + gap, 1)
-        weights = normalise(gap * tilts)[0]
-        picks, ess = resample(own, 0, weights, particles), effective_size(weights)
-        rung = job.replace(target=tempered(target, law, beta))
-        unmoved = first.mixing.replace(mixed=ess == 0)  # with no weight, moves would be wasted
-        values = take(stage.values, picks)
-        values, tuning, mixing = mix(rung, own, values, stage.tuning, unmoved, beta == 1, width)
+        weights = normalise(gap * log_ratios)[0]
+        picks, ess = resample(stream.fork(), 0, weights, particles), effective_size(weights)
+        values, tuning, mixing = mix(
+            job.replace(target=tempered(target, law, beta)),
+            model.tuner,
+            stream.fork(),
+            take(stage.values, picks),
+            stage.tuning,
+            first.mixing.replace(mixed=ess == 0),  # with no weight, moves would be wasted
+            beta == 1,
+            width,
+        )
         return _Stage(
             values,
             beta,
             stage.number + 1,
-            stage.evidence.after(tilts, gap, beta == 1, picks),
+            stage.evidence.after(log_ratios, gap, beta == 1, picks),
             jnp.minimum(stage.ess, ess),
             jnp.where(stage.number == 0, faults, stage.faults),
             tuning,
             mixing,
-            _sighted(stage.sightings, values, stage.number),
+            jnp.max(log_ratios),
+            jax.tree.map(functools.partial(_trail, stage.number), stage.trail, values),
         )
 
     def unfinished(stage: _Stage) -> jax.Array:
         return (stage.beta < 1) & (stage.number < MOST_STAGES) & (stage.ess > 0)
 
-    values = in_batches(lambda number: cast(weigher.draw(number), target), width)(numbers)
+    numbers = jnp.arange(particles, dtype=jnp.int32)
+    values = in_batches(lambda number: cast(sampler.draw(number), target), width)(numbers)
     first = _Stage(
         values,
         beta=jnp.zeros((), dtype),
@@ -217,91 +273,110 @@ def _smc(job: Job, weigher: Weigher, particles: int) -> Particles:
         faults=jnp.zeros(2, jnp.int32),
         tuning=job.kernel.init(target),
         mixing=Mixing.empty(job),
-        sightings=take(values, slice(_SIGHTINGS)),
+        highest=jnp.zeros((), dtype),
+        trail=jax.tree.map(_thin, values),
     )
     last = lax.while_loop(unfinished, advance, first)
-    values, evidence = last.values, (last.evidence.log_ratio, last.evidence.variance)
-    if (atlas := Atlas.empty(target)) is not None:
-        atlas = _survey(target, atlas, searching, last.sightings, particles)
-        values, held, drawn = _jump(target, atlas, jumping, values, width)
-        bridged = optimal_bridge(drawn, held, evidence[0], last.evidence.families)
-        evidence = select(bridged[1] < evidence[1], bridged, evidence)
-    valid = is_valid(law)
-    return Particles(
-        spoil(take(values, shuffled(shuffling, particles)), (last.ess == 0) | ~valid),
-        SMCFindings(
-            jnp.where(last.ess > 0, evidence[0], -jnp.inf),
-            valid,
-            jnp.sqrt(evidence[1]),
-            last.number,
-            last.beta,
-            last.ess,
-            last.faults[0],
-            last.faults[1],
-            last.mixing,
-            is_valid(job),
-        ),
+    values, log_weights = last.values, None
+    if (mixture := Mixture.empty(target)) is not None:
+        parts = first.trail, last.trail, jax.tree.map(_thin, values)
+        rows = jax.vmap(target.unconstrain)(jax.tree.map(lambda *x: jnp.concatenate(x), *parts))
+        mixture = _find_modes(target, mixture, seeds[1], rows, particles)
+        values, log_weights = _jump(target, mixture, seeds[2], values, width)
+    values = take(values, shuffled(seeds[3], particles))
+    last = last.replace(values=None, tuning=None, trail=None)
+    return _Run(values, weigh(values)[0], last, log_weights, is_valid(law), is_valid(job))
+
+
+def _conclude(sampler: ImportanceSampler, run: _Run) -> Particles:
+    """Take the evidence from the path or from the bridge, whichever is the more precise."""
+    xp, last, particles = namespace(run), run.last, len(run.log_ratios)
+    # The path misses the mass beyond the last stage's particles, though moves may reach it later.
+    unweighed = missing_mass(sampler, run.draws, last.highest + MARGIN, 8 * particles)
+    lacking = unweighed - (run.log_ratios > last.highest + MARGIN).mean(dtype=sampler.dtype)
+    # Resampling copies particles, so a count of n has a standard error of up to 2 sqrt(n).
+    lacking = xp.where(lacking * particles > 4 + 4 * xp.sqrt(unweighed * particles), lacking, 0)[()]
+    log_evidence, variance = last.evidence.log_ratio, last.evidence.variance + unweighed**2
+    if run.log_weights is not None:
+        held, drawn = run.log_weights[:, 0], run.log_weights[:, 1:].ravel()
+        bridged, bridge_variance = optimal_bridge(drawn, held, log_evidence, last.evidence.families)
+        log_evidence = xp.where(bridge_variance + lacking**2 < variance, bridged, log_evidence)
+        variance = xp.fmin(variance, bridge_variance + lacking**2)
+    findings = SMCFindings(
+        log_evidence=xp.where(last.ess > 0, log_evidence, -np.inf)[()],
+        valid_proposal=run.valid_proposal,
+        log_evidence_error=xp.sqrt(variance),
+        stages=last.number,
+        beta=last.beta,
+        ess=last.ess,
+        nan=last.faults[0],
+        infinite=last.faults[1],
+        mixing=last.mixing,
+        valid_settings=run.valid_settings,
+        missing=lacking,
     )
+    return Particles(run.draws, findings)
 
 
-def _next_gap(tilts: jax.Array, room: jax.Array) -> jax.Array:
+def _next_gap(log_ratios: jax.Array, room: jax.Array) -> jax.Array:
     """The longest step in beta that keeps enough of the particles, by bisection on its log."""
-    wanted = _KEPT * jnp.sum(jnp.isfinite(tilts), dtype=tilts.dtype)
-    tilts -= jnp.max(tilts)
+    wanted = _KEPT * jnp.sum(jnp.isfinite(log_ratios), dtype=log_ratios.dtype)
+    log_ratios -= jnp.max(log_ratios)
 
     def halve(index: jax.Array, state: PyTree) -> PyTree:
-        kept, stride = state
-        gap = jnp.where(index == 0, room, kept * jnp.exp(stride))
-        keeps = ~(effective_size(jnp.exp(gap * tilts)) < wanted)
-        return jnp.where(keeps, jnp.minimum(gap, room), kept), stride / 2
+        kept, span = state
+        gap = jnp.where(index == 0, room, kept * jnp.exp(span))
+        keeps = ~(effective_size(jnp.exp(gap * log_ratios)) < wanted)
+        return jnp.where(keeps, jnp.minimum(gap, room), kept), span / 2
 
     least = jnp.asarray(jnp.finfo(room.dtype).tiny * 1e3, room.dtype)
     return lax.fori_loop(0, 17, halve, (least, jnp.log(room) - jnp.log(least)))[0]
 
 
-def _sighted(sightings: PyTree, values: PyTree, stage: jax.Array) -> PyTree:
-    """A third stay draws of the proposal, a third follow the particles, and the rest trail them."""
-
-    def update(old: jax.Array, new: jax.Array) -> jax.Array:
-        slots = lax.broadcasted_iota(jnp.int32, old.shape, 0)
-        fresh = (slots % 3 == 1) | (slots % 3 == 2) & (slots // 3 % 32 >= stage % 32)
-        return jnp.where(fresh, new[:: len(new) // len(old)][: len(old)], old)
-
-    return jax.tree.map(update, sightings, values)
+def _thin(x: jax.Array) -> jax.Array:
+    return lax.slice_in_dim(x, 0, None, -(-len(x) // _SAMPLE))
 
 
-def _survey(target: Target, atlas: Atlas, seed: Seed, sightings: PyTree, particles: int) -> Atlas:
-    """Search for modes: thoroughly where that can succeed, and else in proportion to the job."""
+def _trail(stage: jax.Array, old: jax.Array, values: jax.Array) -> jax.Array:
+    """Slot i keeps a particle of stage i, modulo 32."""
+    slots = lax.broadcasted_iota(jnp.int32, old.shape, 0)
+    return jnp.where(slots & 31 >= stage & 31, _thin(values), old)
+
+
+def _find_modes(
+    target: Target, mixture: Mixture, seed: Seed, rows: jax.Array, particles: int
+) -> Mixture:
+    """Search thoroughly where that can succeed, and else in proportion to the job."""
     rays = thorough_rays(target)
     if target.size > THOROUGH_SIZE:
         rays = min(rays, 2 * particles)
-    # A climb costs about as much as size² particles' moves.
+    # A fit costs about as much as size² particles' moves.
     patience = min(1 + particles // target.size**2, 12)
-    return search(target, atlas, seed, jax.vmap(target.unconstrain)(sightings), 0, rays, patience)
+    return search(target, mixture, seed, rows, 0, rays, patience)
 
 
 def _jump(
-    target: Target, atlas: Atlas, seed: Seed, values: PyTree, width: int
-) -> tuple[PyTree, jax.Array, jax.Array]:
-    """Restore the weights of modes that the heat had starved.
-
-    Also returns the log weights against the atlas of the particles, and of the atlas's own draws.
-    """
-    particles = len(jax.tree.leaves(values)[0])
+    target: Target, mixture: Mixture, seed: Seed, values: PyTree, width: int
+) -> tuple[PyTree, jax.Array]:
+    """Correct the weights of narrow modes, which tempering lowers. Also returns `log_weights`."""
+    numbers = jnp.arange(len(jax.tree.leaves(values)[0]), dtype=jnp.int32)
 
     def jump_all(state: PyTree) -> PyTree:
         rounds, values, *_ = state
-        seeds = Stream(seed, rounds, target.dtype).seed((particles,))
-        jump = functools.partial(atlas.jump, target, tries=_JUMP_TRIES)
-        jumps = in_batches(jump, width)(seeds, values)
+
+        def jump(number: jax.Array, value: PyTree) -> Jump:
+            own = Stream(seed, number * _JUMP_ROUNDS + rounds, target.dtype).fork()
+            return mixture.jump(target, own, value, _JUMP_TRIES)
+
+        jumps = in_batches(jump, width)(numbers, values)
         return rounds + 1, jumps.value, jnp.mean(jumps.moved, dtype=target.dtype), jumps.log_weights
 
     def worthwhile(state: PyTree) -> jax.Array:
-        # The bridge needs a round that began with the weights restored.
+        # The bridge needs a round that began with the weights corrected.
         rounds, _, moved, _ = state
-        return (moved > 0.05) & (rounds < jnp.where(moved > 0.95, 2, 4))
+        return (moved > 0.05) & (rounds < jnp.where(moved > 0.95, 2, _JUMP_ROUNDS))
 
-    blank = jnp.full((particles, _JUMP_TRIES + 1), jnp.nan, target.dtype)
-    first = jnp.int32(0), values, (atlas.count > 0).astype(target.dtype), blank
+    blank = jnp.full((len(numbers), _JUMP_TRIES + 1), jnp.nan, target.dtype)
+    first = jnp.int32(0), values, (mixture.count > 0).astype(target.dtype), blank
     _, values, _, log_weights = lax.while_loop(worthwhile, jump_all, first)
-    return values, log_weights[:, 0], log_weights[:, 1:].ravel()
+    return values, log_weights

@@ -1,14 +1,16 @@
-"""The modes that are known, each as a normal on the unconstrained scale, and jumps between them.
+"""The mixture proposal: a normal for each known mode, on the unconstrained scale.
 
-Heat alone weighs modes of different widths badly: a mode that is ten times narrower in each of
-d dimensions keeps about 10^-d of its mass when it is hot. A jump does not pass through the heat.
+Tempering weighs modes of different widths badly: one that is ten times narrower in each of d
+dimensions keeps about 10^-d of its mass at small beta. A jump at beta = 1 does not suffer that.
 """
 
+import functools
 import math
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jaxmcmc.core.arrays import PyTree, is_float, repeat, select, take
@@ -16,10 +18,13 @@ from jaxmcmc.core.random import Seed, stream_in_loop
 from jaxmcmc.core.struct import Struct
 from jaxmcmc.core.target import Target
 from jaxmcmc.hmc.metric import Metric
+from jaxmcmc.importance.weights import normalise
 from jaxmcmc.tracing.gradient import why_no_gradient
 
 MOST_MODES = 48
 MOST_TAIL = 0.2
+_FLATTENING = 0.7
+"""A power of the masses. They are rough, so light modes are proposed more than their share."""
 
 
 class Mode(Struct):
@@ -62,13 +67,13 @@ class Jump(NamedTuple):
     """The target's density over the proposal's: at the value before, and then at each try."""
 
 
-class Atlas(Struct):
+class Mixture(Struct):
     modes: Mode
     """Stacked. Unused slots come last, and have no mass."""
     count: jax.Array
 
     @classmethod
-    def empty(cls, target: Target) -> Atlas | None:
+    def empty(cls, target: Target) -> Mixture | None:
         """None if the target's modes cannot be searched for, which takes a gradient."""
         if not all(is_float(leaf.dtype) for leaf in target.leaves) or why_no_gradient(target):
             return None
@@ -77,15 +82,23 @@ class Atlas(Struct):
         return cls(repeat(blank, MOST_MODES), jnp.int32(0))
 
     @property
-    def summit(self) -> jax.Array:
+    def peak(self) -> jax.Array:
         """The log density at the highest centre."""
         return jnp.max(self.modes.log_mass - self.modes.log_volume)
 
-    def including(self, mode: Mode) -> Atlas:
+    def describe(self) -> str:
+        """On the host."""
+        weights = np.sort(normalise(self.modes.log_mass)[0])[::-1]
+        shown = [f"{share:.2f}" for share in weights / weights.sum() if share >= 0.005]
+        if len(shown) == 1:
+            return "1 fitted mode"
+        return f"{len(shown)} fitted modes with weights {', '.join(shown)}"
+
+    def including(self, mode: Mode) -> Mixture:
         """With `mode` in the first unused slot, or else in place of the lightest."""
         slot = jnp.argmin(self.modes.log_mass)
-        modes = jax.tree.map(lambda old, new: old.at[slot].set(new), self.modes, mode)
-        return Atlas(modes, jnp.minimum(self.count + 1, MOST_MODES))
+        put = functools.partial(lax.dynamic_update_index_in_dim, index=slot, axis=0)
+        return Mixture(jax.tree.map(put, self.modes, mode), jnp.minimum(self.count + 1, MOST_MODES))
 
     def log_density(self, x: jax.Array) -> jax.Array:
         """An approximation of the target's own."""
@@ -98,27 +111,35 @@ class Atlas(Struct):
         return lax.fori_loop(0, self.count, add, jnp.full_like(x[0], -jnp.inf))
 
     def jump(self, target: Target, seed: Seed, value: PyTree, tries: int) -> Jump:
-        """Independence Metropolis steps, which are exact however poor the atlas is."""
-        # The masses are rough, so light modes are proposed more often than they seem to deserve.
-        log_shares = jax.nn.log_softmax(0.7 * self.modes.log_mass)
+        """Independence Metropolis steps, which are exact however poor the mixture is."""
+        log_shares = jax.nn.log_softmax(_FLATTENING * self.modes.log_mass)
         start = target.unconstrain(value)
 
         # The first turn only weighs the start, so that the density is compiled once.
-        def turn(state: PyTree, index: jax.Array) -> PyTree:
+        def turn(current: _Current, index: jax.Array) -> tuple[_Current, jax.Array]:
             stream = stream_in_loop(seed, index, target.dtype)
             noise = stream.uniform((3,)), stream.normal((target.size + 1,))
             (pick, kind, toss), normals = lax.optimization_barrier(noise)
 
             def place(mode: jax.Array, state: PyTree) -> PyTree:
-                x = take(self.modes, mode).propose(kind, normals)
-                return jnp.where(state[1] >= 0, x, state[0]), state[1] - jnp.exp(log_shares[mode])
+                x, left = state  # the last mode to place x is the one that uses up `pick`
+                x = jnp.where(left >= 0, take(self.modes, mode).propose(kind, normals), x)
+                return x, left - jnp.exp(log_shares[mode])
 
             x = lax.fori_loop(0, jnp.where(index > 0, self.count, 0), place, (start, pick))[0]
             point = target.evaluate(x)
             log_weight = point.logdensity - self._mixed(log_shares, Mode.log_proposal, x)
-            taken = (index == 0) | (jnp.log(toss) < log_weight - state[2]) & (log_weight < jnp.inf)
-            return select(taken, (x, point.lp, log_weight, index > 0), state), log_weight
+            accepted = (jnp.log(toss) < log_weight - current.log_weight) & (log_weight < jnp.inf)
+            proposed = _Current(x, point.lp, log_weight, index > 0)
+            return select((index == 0) | accepted, proposed, current), log_weight
 
-        first = (start, start[0], start[0], jnp.asarray(False))
+        first = _Current(start, start[0], start[0], jnp.asarray(False))
         (x, lp, _, moved), log_weights = lax.scan(turn, first, jnp.arange(tries + 1))
         return Jump(select(moved, target.constrain(x)[0], value), lp, moved, log_weights)
+
+
+class _Current(NamedTuple):
+    x: jax.Array
+    lp: jax.Array
+    log_weight: jax.Array
+    moved: jax.Array

@@ -21,7 +21,7 @@ from jaxmcmc.core.struct import Struct, static
 from jaxmcmc.dist.law import Law, as_law
 from jaxmcmc.importance.batches import batch_width, from_host
 from jaxmcmc.tracing.batching import in_batches
-from jaxmcmc.tracing.staging import Staged, traces_in
+from jaxmcmc.tracing.staging import traces_in
 
 MAX_PROPOSALS = 2_000_000_000
 """Proposals are numbered in int32, with room for a last batch."""
@@ -30,10 +30,11 @@ _CACHED = 2**11
 _BATCH_SIZES = (2**8, 2**12, 2**15)  # few, so that runs of different lengths share a program
 
 
-class Weigher(Struct):
+class ImportanceSampler(Struct):
     """A target, a proposal and a seed. Its structure identifies the compiled programs."""
 
-    density: Staged
+    density: Any
+    """A staged function, or another callable pytree."""
     law: Law
     seed: Seed
     dtype: np.dtype = static()
@@ -51,7 +52,7 @@ class Weigher(Struct):
         size = next((size for size in _BATCH_SIZES if size >= wanted), _BATCH_SIZES[-1])
         return batch_width(self, size_of(self.template), size)
 
-    def over(self, method: Callable[[Weigher, Any], PyTree], items: PyTree) -> PyTree:
+    def over(self, method: Callable[[ImportanceSampler, Any], PyTree], items: PyTree) -> PyTree:
         """Map one of the methods below over the first axis; on the host, into NumPy arrays."""
         length = len(jax.tree.leaves(items)[0])
         if is_traced((self, items)):
@@ -59,7 +60,7 @@ class Weigher(Struct):
         program = functools.partial(_batch, self, method)
         return from_host(program, items, self.batch_size(length))
 
-    def batch(self, method: Callable[[Weigher, Any], PyTree], items: PyTree) -> PyTree:
+    def batch(self, method: Callable[[ImportanceSampler, Any], PyTree], items: PyTree) -> PyTree:
         width = batch_width(self, size_of(self.template), _CACHED if on_cpu() else None)
         return in_batches(functools.partial(method, self), width)(items)
 
@@ -82,38 +83,39 @@ class Weigher(Struct):
     def log_weight(self, number: jax.Array) -> jax.Array:
         return self.weigh(self.draw(number))[0]
 
-    def reseeded(self, purpose: np.uint32) -> Weigher:
+    def reseeded(self, purpose: np.uint32) -> ImportanceSampler:
         return self.replace(seed=take(chain_seeds(self.seed, purpose, 1), 0))
 
 
 @contextlib.contextmanager
-def weighing(
+def prepare(
     key: jax.Array,
     logdensity: Callable[..., Any],
     proposal: Any,
     data: PyTree,
     dtype: Any,
     settings: PyTree = None,
-) -> Iterator[tuple[Weigher, bool]]:
-    """Trace the user's functions afresh. Yields the weigher, and whether this is the top level.
+    stage: Callable[..., Any] = stage_density,
+) -> Iterator[tuple[ImportanceSampler, bool]]:
+    """Trace the user's functions afresh. Yields the sampler, and whether this is the top level.
 
     The top level computes in `dtype`, float64 by default; a trace in the caller's precision.
     """
 
-    def make(dtype: np.dtype) -> Weigher:
+    def make(dtype: np.dtype) -> ImportanceSampler:
         seed, law = seed_of(key), as_law(proposal, None, "proposal")
         template = _in_precision(law.template, dtype)
         if not size_of(template):
             raise ValueError("The proposal draws no numbers: its shape is empty.")
-        density = stage_density(logdensity, template, as_data(data, dtype), dtype)
-        return Weigher(density, law, seed, dtype).reseeded(SAMPLING)
+        density = stage(logdensity, template, as_data(data, dtype), dtype)
+        return ImportanceSampler(density, law, seed, dtype).reseeded(SAMPLING)
 
     top_level = precision(dtype)
     if not (under_trace() or is_traced((key, proposal, data, settings))):
         with top_level:
-            weigher = make(default_float())
-            if not is_traced(weigher):  # the density may close over a tracer of vmap
-                yield weigher, True
+            sampler = make(default_float())
+            if not is_traced(sampler):  # the density may close over a tracer of vmap
+                yield sampler, True
                 return
     if dtype is not None and np.dtype(dtype).itemsize > default_float().itemsize:
         raise ValueError("Under a trace, dtype=float64 needs JAX's jax_enable_x64 setting.")
@@ -126,7 +128,7 @@ def _in_precision(template: PyTree, dtype: np.dtype) -> PyTree:
     )
 
 
-_batch = jax.jit(Weigher.batch, static_argnums=1)
+_batch = jax.jit(ImportanceSampler.batch, static_argnums=1)
 
 
 def spoil(draws: PyTree, failed: Any) -> PyTree:
