@@ -10,23 +10,22 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from scipy.special import ndtri
+lazy from scipy.special import ndtri
 
 from jaxmcmc.core.arrays import PyTree, default_float, take
 from jaxmcmc.core.inputs import as_data, count, precision
 from jaxmcmc.core.names import element_name, named_leaves
 from jaxmcmc.core.state import State
-from jaxmcmc.engine.bind import Sampler
 from jaxmcmc.kernels.base import Kernel
 from jaxmcmc.sampling.run import run
 
 __all__ = ["Report", "calibration", "geweke", "invariance"]
 
-Density = Callable[..., Any] | None
+type Density = Callable[..., Any] | None
 
-_BATCH = 2**14
-_QUANTILES = 127
-_FALSE_ALARMS = 0.005
+_BATCH = 2**14  # chains in memory at once
+_QUANTILES = 127  # that bin each quantity, so that a normal score is at most 2.7
+_FALSE_ALARMS = 0.005  # the chance that a right kernel fails, by Bonferroni's bound
 _BAD_DRAWS = "Some of the exact draws break a constraint, or have no finite log density."
 
 
@@ -132,7 +131,7 @@ def geweke(
     """
     steps = count(steps, "steps")
 
-    def begin(key: jax.Array, position: PyTree) -> tuple[Sampler, State, PyTree]:
+    def begin(key: jax.Array, position: PyTree) -> tuple[Any, State, PyTree]:
         data_key, key = jax.random.split(key)
         data = simulate(data_key, position)
         sampler = kernel.bind(logdensity, data, constraints)

@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmcmc.core.arrays import PyTree, as_array, default_float, default_int
-from jaxmcmc.core.random import SAMPLING, Shape, Stream, seed_of
 from jaxmcmc.core.promotion import usual_promotion
-from jaxmcmc.tracing.sharding import shardwise
+from jaxmcmc.core.random import SAMPLING, Shape, Stream, seed_of
 from jaxmcmc.core.struct import Struct, is_valid
+from jaxmcmc.tracing.sharding import shardwise
 
 
 class Distribution(Struct):
@@ -49,8 +49,8 @@ class Distribution(Struct):
     def template(self, shape: Shape) -> PyTree:
         return jax.ShapeDtypeStruct(shape, default_int() if self.discrete else default_float())
 
-    def for_reuse(self) -> "Distribution":
-        """The same law, with any work that every draw would repeat done now."""
+    def for_reuse(self) -> Distribution:
+        """The same distribution, with any work that every draw would repeat done now."""
         return self
 
     def noise(self, stream: Stream, shape: Shape) -> PyTree:

@@ -6,8 +6,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.scipy.linalg import solve_triangular
-from jax.scipy.special import gammaln, xlog1py, xlogy
+lazy from jax.scipy.linalg import solve_triangular
+lazy from jax.scipy.special import gammaln, xlog1py, xlogy
 
 from jaxmcmc.core.arrays import PyTree, is_traced, matmul, namespace
 from jaxmcmc.core.random import Shape, Stream

@@ -8,10 +8,10 @@ import numpy as np
 
 from jaxmcmc.core.arrays import PyTree
 from jaxmcmc.core.random import Shape, Stream
-from jaxmcmc.tracing.staging import Staged, stage
 from jaxmcmc.core.struct import Struct, static
 from jaxmcmc.core.target import conform
 from jaxmcmc.dist.base import Distribution
+from jaxmcmc.tracing.staging import Staged, stage
 
 
 def key_template() -> jax.ShapeDtypeStruct:

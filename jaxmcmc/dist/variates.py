@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.scipy.special import gammaln
+lazy from jax.scipy.special import gammaln, xlogy
 
 from jaxmcmc.core.arrays import PyTree, default_int, select
 from jaxmcmc.core.random import Seed, Shape, Stream
@@ -20,19 +20,24 @@ Trial = Callable[[PyTree], tuple[jax.Array, PyTree]]
 
 
 def _first_accepted(
-    trial: Trial, first: PyTree, again: Callable[[Stream], PyTree], seed: Seed, dtype: Any
+    trial: Trial, noise: PyTree, more_noise: Callable[[Stream, Shape], PyTree]
 ) -> PyTree:
-    """Repeat an element-wise `trial` on fresh noise until no element is refused."""
+    """Repeat an element-wise `trial` on fresh noise until no element is rejected."""
+    first, seed = noise
 
-    def retry(state: tuple[Seed, jax.Array, PyTree]) -> tuple[Seed, jax.Array, PyTree]:
+    def any_waiting(carry: tuple[Seed, jax.Array, PyTree]) -> jax.Array:
+        _, waiting, _ = carry
+        return jnp.any(waiting)
+
+    def retry(carry: tuple[Seed, jax.Array, PyTree]) -> tuple[Seed, jax.Array, PyTree]:
         # The seed changes at each attempt, or XLA would hoist its hashing into the common path.
-        seed, waiting, value = state
-        stream = Stream(seed, 0, dtype)
-        refused, candidate = trial(again(stream))
-        return stream.seed(), waiting & refused, select(waiting, candidate, value)
+        seed, waiting, value = carry
+        stream = Stream(seed, 0, first[0].dtype)
+        rejected, candidate = trial(more_noise(stream, first[0].shape))
+        return stream.seed(), waiting & rejected, select(waiting, candidate, value)
 
-    start = (seed, *trial(first))
-    return lax.while_loop(lambda state: jnp.any(state[1]), retry, start)[2]
+    _, _, value = lax.while_loop(any_waiting, retry, (seed, *trial(first)))
+    return value
 
 
 def _gamma_trial_noise(stream: Stream, shape: Shape) -> PyTree:
@@ -49,9 +54,8 @@ def gamma(noise: PyTree, concentration: Any) -> tuple[jax.Array, jax.Array]:
     Marsaglia and Tsang (2000). A concentration under 1 is raised by 1 and the draw is shrunk by a
     power of a uniform, kept as a log because it underflows so easily.
     """
-    first, seed = noise
-    shape, dtype = first[0].shape, first[0].dtype
-    concentration = jnp.asarray(concentration, dtype)
+    (normal, _), _ = noise
+    concentration = jnp.asarray(concentration, normal.dtype)
     small = concentration < 1
     d = jnp.where(small, concentration + 2 / 3, concentration - 1 / 3)
     c = lax.rsqrt(9 * d)
@@ -63,10 +67,10 @@ def gamma(noise: PyTree, concentration: Any) -> tuple[jax.Array, jax.Array]:
         log_accept = 3 * d * (jnp.log1p(w) - w * (1 - w * (1 / 2 - w / 3)))
         # Given acceptance, the unspent part of the uniform is a fresh uniform.
         spare = log_uniform - log_accept
-        # Written so that NaN parameters are not refused, and cannot loop for ever.
+        # Written so that NaN parameters are not rejected, and cannot loop for ever.
         return (w <= -1) | (spare >= 0), (d * (1 + w) ** 3, spare)
 
-    base, spare = _first_accepted(trial, first, lambda s: _gamma_trial_noise(s, shape), seed, dtype)
+    base, spare = _first_accepted(trial, noise, _gamma_trial_noise)
     return base, jnp.where(small, spare / concentration, 0)
 
 
@@ -110,9 +114,8 @@ def poisson(noise: PyTree, rate: Any) -> jax.Array:
 
     `jax.random.poisson` computes in float32 whatever the precision, which distorts large rates.
     """
-    first, seed = noise
-    shape, dtype = first[0].shape, first[0].dtype
-    rate = jnp.broadcast_to(jnp.asarray(rate, dtype), shape)
+    (uniform, _), _ = noise
+    rate = jnp.broadcast_to(jnp.asarray(rate, uniform.dtype), uniform.shape)
     large = (rate >= 10) & (rate < jnp.inf)
     b = 0.931 + 2.53 * jnp.sqrt(rate)
     a = -0.059 + 0.02483 * b
@@ -124,22 +127,26 @@ def poisson(noise: PyTree, rate: Any) -> jax.Array:
         envelope = (1.1239 + 1.1328 / (b - 3.4)) / (a / edge**2 + b)
         return large & ((k < 0) | (jnp.log(v * envelope) > stirling_poisson_log_prob(k, rate))), k
 
-    def climb(state: PyTree) -> PyTree:
-        k, term, rest = state
-        going = (rest > term) & (term > 0)
-        return select(going, (k + 1, term * rate / (k + 1), rest - term), (k, 0 * term, rest))
+    def any_counting(carry: PyTree) -> jax.Array:
+        _, mass, _ = carry
+        return jnp.any(mass > 0)
 
-    start = (jnp.zeros_like(rate), jnp.where(rate < 10, jnp.exp(-rate), 0), first[0])
-    counted = lax.while_loop(lambda state: jnp.any(state[1] > 0), climb, start)[0]
-    drawn = _first_accepted(trial, first, lambda s: _poisson_trial_noise(s, shape), seed, dtype)
+    def count_up(carry: PyTree) -> PyTree:
+        k, mass, rest = carry  # P(k), or 0 once done; and the uniform less P(0) ... P(k - 1)
+        going = (rest > mass) & (mass > 0)
+        return select(going, (k + 1, mass * rate / (k + 1), rest - mass), (k, 0 * mass, rest))
+
+    start = (jnp.zeros_like(rate), jnp.where(rate < 10, jnp.exp(-rate), 0), uniform)
+    counted, _, _ = lax.while_loop(any_counting, count_up, start)
+    drawn = _first_accepted(trial, noise, _poisson_trial_noise)
     return jnp.where(large, drawn, counted)
 
 
 def textbook_poisson_log_prob(k: jax.Array, rate: Any) -> jax.Array:
-    return jax.scipy.special.xlogy(k, rate) - rate - gammaln(k + 1)
+    return xlogy(k, rate) - rate - gammaln(k + 1)
 
 
-@jax.jit  # so that it can be told by its name in a trace
+@jax.jit  # so that it is one operation in a trace, which Gibbs's proofs replace
 def stirling_poisson_log_prob(k: jax.Array, rate: Any) -> jax.Array:
     """For large counts, Stirling's series with the large terms cancelled by hand."""
     n = jnp.maximum(k, 30)
