@@ -149,7 +149,7 @@ def test_handlers_leave_the_jacobian_alone(expect):
         with handlers.scale(scale=2.0):
             uniform("number", 1.0)(), uniform("array")(), in_scan(uniform("scanned"))
             in_cond(uniform("branched"))
-        in_scan(handlers.scale(uniform("inner"), 0.3))
+            in_scan(handlers.scale(numpyro.plate("pair", 2)(uniform("inner")), 0.3))
         handlers.mask(uniform("masked"), False)()
         with numpyro.plate("rows", 3), handlers.mask(mask=np.array([True, False, True])):
             uniform("part")()

@@ -1,1 +1,1 @@
-"""Adapters for ArviZ, NumPyro and BlackJAX. Each imports its package only when it is used."""
+"""Adapters for NumPyro and BlackJAX. Neither package is imported until it is used."""

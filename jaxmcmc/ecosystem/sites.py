@@ -1,52 +1,101 @@
 """Running a NumPyro model with its latent sites set from outside."""
 
 import copy
-import dataclasses
-import functools
-import operator
 from collections.abc import Callable, Mapping
-from types import MappingProxyType, SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 lazy from numpyro import distributions, handlers
 
-from jaxmcmc.core.arrays import default_float, default_int, is_float, is_traced
+from jaxmcmc.constraints import Constraint
+from jaxmcmc.core.arrays import default_float, default_int, is_traced
+from jaxmcmc.core.inputs import precision
 from jaxmcmc.ecosystem import supports
+from jaxmcmc.ecosystem.arguments import at_precision
 
 type Site = dict[str, Any]
+type Position = dict[str, Any]
 
 
-def trace(
-    model: Callable[..., Any],
-    arguments: tuple[Any, Any],
-    choose: Callable[[Site], tuple[jax.Array, Any]],
-    key: Any = 0,
-) -> dict[str, Site]:
-    """The sites of one run. `choose(site)` gives each latent site's value, and a note about it.
-
-    The note comes back in `site["args"]`: NumPyro carries that out of `scan` and `cond`, and no
-    handler scales or masks it, as it would a `factor`.
-    """
-
-    def substitute(site: Site) -> jax.Array | None:
-        if not is_latent(site):
-            return None
-        value, site["args"] = choose(site)
-        # NumPyro's test that a simplex sums to 1 fails on rounding alone.
-        if supports.event_axes(site["fn"].support):
-            site["fn"] = _without_validation(site["fn"])
-        return value
-
-    args, kwargs = _at_precision(arguments)
-    seeded = handlers.seed(handlers.substitute(model, substitute_fn=substitute), key)
-    return handlers.trace(seeded).get_trace(*args, **kwargs)
+class Latent(NamedTuple):
+    shape: tuple[int, ...]
+    constraint: Constraint | None
+    """None for a free site, which a position holds unconstrained."""
+    free_shape: tuple[int, ...] | None
+    """None for a discrete site."""
+    is_matrix: bool
 
 
-def is_latent(site: Site) -> bool:
-    return site["type"] == "sample" and not site["is_observed"]
+class Sites:
+    """The sites of `model(*args, **kwargs)`."""
+
+    def __init__(self, model: Callable[..., Any], args: Any, kwargs: Any) -> None:
+        self._model, self._arguments = _refuse_subsampling(model), (args, kwargs)
+        self.latent: dict[str, Latent] = {}
+        self.dims: dict[str, list[str | None]] = {}
+        with precision(None):
+            jax.eval_shape(self._survey, 0)
+
+    def run(self, choose: Callable[[Site], tuple[jax.Array, Any]], key: Any = 0) -> dict[str, Site]:
+        """The model's trace. `choose(site)` gives each latent site's value, and a note about it.
+
+        The note comes back in `site["args"]`: NumPyro carries that out of `scan` and `cond`, and
+        no handler scales or masks it, as it would a `factor`.
+        """
+
+        def substitute(site: Site) -> jax.Array | None:
+            if not _is_latent(site):
+                return None
+            value, site["args"] = choose(site)
+            # NumPyro's test that a simplex sums to 1 can fail on rounding alone.
+            if supports.event_axes(site["fn"].support):
+                site["fn"] = _without_validation(site["fn"])
+            return value
+
+        args, kwargs = at_precision(self._arguments)
+        seeded = handlers.seed(handlers.substitute(self._model, substitute_fn=substitute), key)
+        return handlers.trace(seeded).get_trace(*args, **kwargs)
+
+    def at(self, position: Position) -> dict[str, Site]:
+        return self.run(lambda site: self.natural(site, entry(position, site)))
+
+    def logdensity(self, position: Position) -> jax.Array:
+        samples = [site for site in self.at(position).values() if site["type"] == "sample"]
+        terms = [*map(log_prob, samples), *(each for site in samples for each in site["args"])]
+        return jnp.asarray(sum(map(jnp.sum, terms)))
+
+    def natural(self, site: Site, x: jax.Array) -> tuple[jax.Array, tuple[jax.Array, ...]]:
+        """A site's value, from its entry in a position; and the log Jacobian, if it is free."""
+        if self.latent[site["name"]].constraint:
+            return x, ()
+        if x.shape != supports.free_shape(site["fn"].support, shape_of(site)):
+            raise ValueError(
+                f"The site {site['name']!r} cannot be transformed: it is in a cond inside a scan, "
+                "or the position gives it the wrong shape."
+            )
+        value, log_jacobian = supports.constrain(site["fn"].support, x)
+        return value, (log_jacobian,)
+
+    def _survey(self, zero: jax.Array) -> None:
+        """Every latent value is traced, so a bound that depends on one is traced too."""
+        trace = self.run(lambda site: (jnp.full(shape_of(site), zero, dtype_of(site)), ()))
+        for name, site in trace.items():
+            if site["type"] == "deterministic":
+                self.dims[name] = []
+            if not _is_latent(site):
+                continue
+            support, shape = site["fn"].support, jnp.shape(site["value"])
+            batch = len(shape) - site["fn"].event_dim
+            plates = {batch + frame.dim: frame.name for frame in site["cond_indep_stack"]}
+            self.dims[name] = [plates.get(axis) for axis in range(batch)]
+            self.latent[name] = Latent(
+                shape,
+                supports.translate(name, support),
+                None if support.is_discrete else supports.free_shape(support, shape),
+                is_matrix=supports.event_axes(support) == 2,
+            )
 
 
 def shape_of(site: Site) -> tuple[int, ...]:
@@ -67,22 +116,19 @@ def log_prob(site: Site) -> jax.Array:
     """A sample site's terms of the log joint density."""
     fn, value = site["fn"], site["value"]
     terms = fn.log_prob(value) if site["scale"] is None else site["scale"] * fn.log_prob(value)
-    if is_latent(site) and site["name"].endswith("_unobserved"):
+    if _is_latent(site) and site["name"].endswith("_unobserved"):
         # `obs_mask` leaves the unused elements flat. Their prior is proper, and integrates out.
         terms = jnp.where(terms == 0, _unmasked(fn).log_prob(value), terms)
-    if is_latent(site) and fn.support.is_discrete:  # its bounds may depend on other sites
+    if _is_latent(site) and fn.support.is_discrete:  # its bounds may depend on other sites
         terms = jnp.where(fn.support(value), terms, -jnp.inf)
     return terms
 
 
-def faults(site: Site) -> tuple[jax.Array, jax.Array]:
-    """Which of a sample site's terms are not finite since a NaN is observed, and which at all."""
-    impossible = ~jnp.isfinite(log_prob(site))
-    nan = jnp.isnan(site["value"]).any(axis=tuple(range(-site["fn"].event_dim, 0)))
-    return impossible & nan & site["is_observed"], impossible
+def _is_latent(site: Site) -> bool:
+    return site["type"] == "sample" and not site["is_observed"]
 
 
-def refuse_subsampling(model: Callable[..., Any]) -> Callable[..., Any]:
+def _refuse_subsampling(model: Callable[..., Any]) -> Callable[..., Any]:
     """The model, watched for a subsampled plate, also in the bodies of `scan` and `cond`."""
 
     def watch(site: Site) -> bool:
@@ -90,7 +136,7 @@ def refuse_subsampling(model: Callable[..., Any]) -> Callable[..., Any]:
         if site["type"] == "control_flow":
             bodies = (0,) if callable(site["args"][0]) else (1, 2)
             args = enumerate(site["args"])
-            site["args"] = tuple(refuse_subsampling(x) if i in bodies else x for i, x in args)
+            site["args"] = tuple(_refuse_subsampling(x) if i in bodies else x for i, x in args)
         elif site["type"] == "plate" and site["args"][1] not in (None, site["args"][0]):
             name = site["name"]
         elif site["type"] == "sample" and site["cond_indep_stack"]:
@@ -102,7 +148,7 @@ def refuse_subsampling(model: Callable[..., Any]) -> Callable[..., Any]:
             raise ValueError(f"The plate {name!r} is subsampled, which would bias the draws.")
         return False
 
-    return handlers.block(model, hide_fn=watch)
+    return handlers.block(model, hide_fn=watch)  # which sees every message, and here hides none
 
 
 def _unmasked(fn: Any) -> Any:
@@ -117,40 +163,3 @@ def _without_validation(fn: Any) -> Any:
     if fn is not _unmasked(fn) or isinstance(fn, distributions.Independent):
         fn.base_dist = _without_validation(fn.base_dist)
     return fn
-
-
-def _at_precision(node: Any) -> Any:
-    """`node` with its arrays in the run's precision, and otherwise as the user gave it.
-
-    `jax.tree.map` would sort dicts, and the model may use concrete arrays for shapes.
-    """
-    if isinstance(node, np.ndarray | np.generic | jax.Array):
-        narrow = jnp.issubdtype(node.dtype, jnp.integer) and node.dtype.itemsize < 4
-        dtype = default_int() if narrow or node.dtype == np.int32 else node.dtype
-        dtype = default_float() if is_float(node.dtype) else dtype
-        with jax.ensure_compile_time_eval():
-            return node if dtype == node.dtype else node.astype(dtype)
-    children, rebuild = _open(node)
-    converted = list(map(_at_precision, children))
-    return node if all(map(operator.is_, converted, children)) else rebuild(converted)
-
-
-def _open(node: Any) -> tuple[list[Any], Callable[[list[Any]], Any]]:
-    """What a container holds, and a function that makes one like it from other contents."""
-
-    def refill(children: list[Any]) -> Any:
-        clone = copy.copy(node)
-        contents = clone if isinstance(node, dict) else vars(clone)
-        for name, child in zip(list(contents), children):
-            contents[name] = child
-        return clone
-
-    if isinstance(node, dict):
-        return list(node.values()), refill
-    if type(node) in (frozendict, MappingProxyType):
-        return list(node.values()), lambda children: type(node)(dict(zip(node, children)))
-    if jax.tree_util.all_leaves([node]) or isinstance(node, Mapping):
-        is_record = isinstance(node, SimpleNamespace) or dataclasses.is_dataclass(type(node))
-        return list(getattr(node, "__dict__", {}).values()) if is_record else [], refill
-    children, structure = jax.tree.flatten(node, is_leaf=lambda child: child is not node)
-    return children, functools.partial(jax.tree.unflatten, structure)
