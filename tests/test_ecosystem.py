@@ -14,6 +14,7 @@ import pytest
 from flax import linen
 
 import jaxmcmc as mc
+from jaxmcmc.core.names import named_leaves
 
 KEY = jax.random.key(0)
 quiet = pytest.mark.filterwarnings("ignore::jaxmcmc.SamplingWarning")
@@ -51,6 +52,7 @@ def test_arviz_summary_and_plots(result):
 
 
 @quiet
+@pytest.mark.filterwarnings("ignore::RuntimeWarning:arviz_stats")  # R-hat of frozen chains
 def test_arviz_sees_divergences_and_the_depth_limit_of_gibbs_blocks():
     nuts = {"inverse_mass_matrix": np.ones(1), "max_num_doublings": 2}
     blocks = {
@@ -264,7 +266,7 @@ def test_networks_are_positions(make, expect, tmp_path):
 
     result = fit(start, checkpoint=tmp_path / "run")
     means = {"bias": 7 / 8, "kernel": 2 * np.sum(X**2) / (1 + np.sum(X**2))}
-    for name, leaf in mc.names.named_leaves(result.draws):
+    for name, leaf in named_leaves(result.draws):
         expect(leaf, means["bias" if "bias" in name else "kernel"])
     assert_same(fit(make()[0], checkpoint=tmp_path / "run"), result)
     assert list(mc.load(tmp_path / "run").summary()) == list(result.summary())

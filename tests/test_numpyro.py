@@ -16,7 +16,7 @@ from numpyro.infer import MCMC, NUTS
 from numpyro.infer.reparam import LocScaleReparam
 from numpyro.infer.util import log_density
 from scipy.special import softmax
-from scipy.stats import binom, norm
+from scipy.stats import binom, logistic, norm
 
 import jaxmcmc as mc
 
@@ -60,6 +60,13 @@ def test_discrete_sites_on_defaults(expect):
     expect(x["n"], 6), expect((x["k"] - 3) ** 2, 3), expect(x["centre"], 3)
     expect(x["on"], odds / (1 + odds))
     assert x["k"].dtype.kind == "i" and np.all(x["k"] <= x["n"]) and not result.problems
+
+
+def test_labels_in_a_plate_are_proved_independent(x64):
+    posterior = mc.from_numpyro(counts, y=np.array([0.5, 1.5]))
+    start = {"n": 6, "k": 3, "on": np.zeros(2, int), "centre": 0.0}
+    plan = mc.plan(posterior.logdensity, start, constraints=posterior.constraints)
+    assert "all at once" in str(plan)
 
 
 def series(y, order):
@@ -141,42 +148,61 @@ def in_cond(body):
     return cond(True, lambda _: (body(), 0.0)[1], lambda _: (body(), 0.0)[1], None)
 
 
-def test_handlers_leave_the_jacobian_alone(expect):
+def scaled_and_masked():
     def uniform(name, high=None):
         return lambda: numpyro.sample(name, dist.Uniform(0, jnp.ones(()) if high is None else high))
 
-    def model():
-        with handlers.scale(scale=2.0):
-            uniform("number", 1.0)(), uniform("array")(), in_scan(uniform("scanned"))
-            in_cond(uniform("branched"))
-            in_scan(handlers.scale(numpyro.plate("pair", 2)(uniform("inner")), 0.3))
-        handlers.mask(uniform("masked"), False)()
-        with numpyro.plate("rows", 3), handlers.mask(mask=np.array([True, False, True])):
-            uniform("part")()
+    with handlers.scale(scale=2.0):
+        uniform("number", 1.0)(), uniform("array")(), in_scan(uniform("scanned"))
+        in_cond(uniform("branched"))
+        in_scan(handlers.scale(numpyro.plate("pair", 2)(uniform("inner")), 0.3))
+    handlers.mask(uniform("masked"), False)()
+    with numpyro.plate("rows", 3), handlers.mask(mask=np.array([True, False, True])):
+        uniform("part")()
 
-    posterior = mc.from_numpyro(model)
-    assert posterior.constraints.keys() == {"number"}
-    for x in posterior.sample(KEY, draws=2000).draws.values():
+
+def test_handlers_leave_the_jacobian_alone(x64):
+    posterior = mc.from_numpyro(scaled_and_masked)
+    position = jax.tree.map(lambda x: np.full(x.shape, 0.7), jax.eval_shape(posterior.init, KEY))
+    count = sum(position[name].size for name in posterior.free)
+    assert posterior.constraints.keys() == {"number"} and count == 12
+    assert jax.jit(posterior.logdensity)(position) == pytest.approx(count * logistic.logpdf(0.7))
+
+
+@pytest.mark.slow
+def test_scaled_and_masked_uniforms_stay_uniform(expect):
+    for x in mc.from_numpyro(scaled_and_masked).sample(KEY, draws=2000).draws.values():
         expect((x - 0.5) ** 2, 1 / 12)
 
 
-def test_infinite_bounds(expect):
-    def model():
-        numpyro.sample("number", dist.TruncatedNormal(low=0.0, high=np.inf))
-        low, high = np.array([0, -np.inf, -np.inf, 0]), np.array([np.inf, 0, np.inf, 30])
-        numpyro.sample("mixed", dist.TruncatedNormal(low=low, high=high))
-        floor = numpyro.sample("floor", dist.Normal())
-        numpyro.sample("above", dist.TruncatedNormal(floor, low=floor, high=jnp.inf))
+def open_ended():
+    numpyro.sample("number", dist.TruncatedNormal(low=0.0, high=np.inf))
+    low, high = np.array([0, -np.inf, -np.inf, 0]), np.array([np.inf, 0, np.inf, 30])
+    numpyro.sample("mixed", dist.TruncatedNormal(low=low, high=high))
+    floor = numpyro.sample("floor", dist.Normal())
+    numpyro.sample("above", dist.TruncatedNormal(floor, low=floor, high=jnp.inf))
 
-    posterior, half = mc.from_numpyro(model), np.sqrt(2 / np.pi)
-    result = posterior.sample(KEY, draws=2000)
+
+def test_a_start_between_infinite_bounds():
+    posterior = mc.from_numpyro(open_ended)
+
+    @jax.jit
+    def start(key):
+        position = posterior.init(key, {"mixed": np.array([1, -2, 3, 4]), "above": 5.0})
+        return posterior.keep(position), jax.value_and_grad(posterior.logdensity)(position)
+
+    kept, lp_and_gradient = start(KEY)
+    np.testing.assert_allclose([*kept["mixed"], kept["above"]], [1, -2, 3, 4, 5], rtol=1e-5)
+    assert all(np.isfinite(x).all() for x in jax.tree.leaves(lp_and_gradient))
+
+
+@pytest.mark.slow
+def test_infinite_bounds(expect):
+    result, half = mc.from_numpyro(open_ended).sample(KEY, draws=2000), np.sqrt(2 / np.pi)
     x = result.draws
     expect(x["number"], half), expect(x["mixed"], [half, -half, 0, half])
     expect(x["above"] - x["floor"], half), expect(x["floor"] ** 2, 1)
     assert not result.problems
-    values = {"mixed": np.array([1, -2, 3, 4]), "above": 5.0}
-    kept = jax.jit(lambda key: posterior.keep(posterior.init(key, values)))(KEY)
-    np.testing.assert_allclose([*kept["mixed"], kept["above"]], [1, -2, 3, 4, 5], rtol=1e-5)
 
 
 COUNTS = np.array([21, 19, 24, 20, 22, 18])

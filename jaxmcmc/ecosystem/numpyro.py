@@ -49,9 +49,12 @@ class Model:
             options["keep"] = lambda position: own(self.keep(position))
         elif self._sites.dims.keys() - self.constraints.keys():
             options["keep"] = self.keep
-        run = partial(
-            sample, key, self.logdensity, kernel=kernel, constraints=self.constraints, **options
-        )
+
+        def run(init: Any) -> Result:
+            return sample(
+                key, self.logdensity, init, kernel, constraints=self.constraints, **options
+            )
+
         if not isinstance(init, Mapping | None):
             return run(init)
         values = self._checked(init)
