@@ -7,6 +7,7 @@ import pytest
 from jax.extend.random import threefry_2x32
 from scipy import stats
 
+import jaxmcmc as mc
 from jaxmcmc import dist
 from jaxmcmc.core.random import Stream, seed_of, threefry
 
@@ -194,3 +195,11 @@ def test_noise_has_its_laws_and_is_independent_across_slots_and_steps(dtype):
     correlations = np.corrcoef(np.hstack([columns, columns**2]).T)
     off_diagonal = np.triu(correlations, 1) - np.diag(np.diag(correlations, 22), 22)
     assert np.abs(off_diagonal).max() < 4.5 / steps**0.5
+
+
+def test_one_proposal_serves_both_precisions():
+    key, proposal = jax.random.key(0), dist.Normal(np.zeros(2), np.full(2, 2.0))
+    model = key, lambda x: -x @ x / 2, np.zeros(2), mc.Independence(proposal)
+    single = jax.jit(lambda: mc.run(*model, draws=10).draws)
+    assert single().dtype == np.float32
+    assert mc.sample(*model, draws=4000).draws.std() == pytest.approx(1, abs=0.05)

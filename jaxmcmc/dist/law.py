@@ -11,6 +11,7 @@ from jaxmcmc.core.random import Shape, Stream
 from jaxmcmc.core.struct import Struct, static
 from jaxmcmc.core.target import conform
 from jaxmcmc.dist.base import Distribution
+from jaxmcmc.tracing.conversions import own_views
 from jaxmcmc.tracing.staging import Staged, stage
 
 
@@ -73,7 +74,7 @@ def as_law(source: Any, template: PyTree, name: str) -> Law:
             f"{name} must be arranged like its value, {jax.tree.map(np.shape, template)}."
         ) from None
     fitted, shapes = zip(*(_fit(part, like, name) for part, like in zip(parts, likes)))
-    return Law(fitted, shapes, structure)
+    return own_views(Law(fitted, shapes, structure))
 
 
 def _is_distribution(node: Any) -> bool:

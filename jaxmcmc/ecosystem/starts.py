@@ -10,11 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 lazy import numpyro
 
-from jaxmcmc.constraints import Constraint
-from jaxmcmc.core.arrays import as_array, select, take, zeros_of
+from jaxmcmc.core.arrays import select, take, zeros_of
 from jaxmcmc.core.target import split_leaves
 from jaxmcmc.ecosystem import supports
 from jaxmcmc.ecosystem.sites import Position, Site, Sites, dtype_of, entry, log_prob, shape_of
+from jaxmcmc.tracing.conversions import own_views
 
 type Values = Mapping[str, Any]
 
@@ -140,7 +140,7 @@ def _uniform(sites: Sites, key: jax.Array, radius: Any) -> Position:
         latent = sites.latent[name]
         if latent.is_matrix:  # a triangle of entries of order 1 is all but singular
             x /= math.sqrt(latent.shape[-1])
-        position[name] = _fresh(latent.constraint).constrain(x)[0] if latent.constraint else x
+        position[name] = own_views(latent.constraint).constrain(x)[0] if latent.constraint else x
     return position
 
 
@@ -156,7 +156,7 @@ def _rank(sites: Sites, position: Position) -> jax.Array:
     finite = jnp.isfinite(lp)
     for name, latent in sites.latent.items():
         if latent.constraint:
-            finite &= _fresh(latent.constraint).contains(position[name])
+            finite &= own_views(latent.constraint).contains(position[name])
     smooth = [jnp.isfinite(each).all() for each in gradient.values()]
     return finite.astype(int) + jnp.array([finite, *smooth]).all()
 
@@ -171,8 +171,3 @@ def _with_gradient(sites: Sites, position: Position) -> tuple[jax.Array, Positio
 
 def _continuous(sites: Sites) -> dict[str, tuple[int, ...]]:
     return {name: x.free_shape for name, x in sites.latent.items() if x.free_shape is not None}
-
-
-def _fresh(constraint: Constraint) -> Constraint:
-    """With new views of its bounds, which may have been traced at another precision."""
-    return jax.tree.map(as_array, constraint)
