@@ -8,7 +8,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmcmc.core.arrays import is_float, namespace
+from jaxmcmc.core.arrays import namespace
 from jaxmcmc.core.backend import cores
 from jaxmcmc.core.inputs import total_memory
 
@@ -16,7 +16,7 @@ type Array = Any  # NumPy's on the host, JAX's under a trace
 
 BATCH_VALUES = 2**17  # small enough to stay in cache, large enough that threads seldom wait
 VALUES_IN_FLIGHT = 2**20  # over all threads, so that memory does not grow with the cores
-ROUNDING_ULPS = 32  # what a sum of some hundred terms may be off by, both ways together
+ROUNDING_ULPS = 64  # what a sum of some hundred terms may be off by, both ways together
 
 
 def real_array(x: Any, name: str) -> Array:
@@ -49,16 +49,15 @@ def as_float(x: Array) -> Array:
 def constant(x: np.ndarray) -> np.ndarray:
     """Which variables of (chain, draw, ...) have one finite value throughout, up to rounding."""
 
-    def within_rounding(x: np.ndarray) -> np.ndarray:
-        low, high = x.min(axis=(0, 1)), x.max(axis=(0, 1))
-        if not is_float(x.dtype):
-            return low == high
-        return (high - low <= ROUNDING_ULPS * jnp.finfo(x.dtype).eps * abs(low)) & (low > -np.inf)
+    def agree(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+        if x.dtype.kind != "f":
+            return (a == b) & np.isfinite(a)
+        with np.errstate(all="ignore"):
+            return abs(a - b) <= ROUNDING_ULPS * np.spacing(abs(a))
 
-    with np.errstate(all="ignore"):
-        # A few draws clear nearly every variable, and spare a pass over them all.
-        found = within_rounding(x[:2, :: -(-x.shape[1] // 4)])
-        return within_rounding(x) if found.any() else found
+    # Two draws clear nearly every variable, and spare a pass over them all.
+    found = agree(x[0, 0], x[-1, -1])
+    return agree(x.min(axis=(0, 1)), x.max(axis=(0, 1))) if found.any() else found
 
 
 def map_variables(fn: Callable[[Array], Sequence[Array]], x: Array) -> list[Array]:

@@ -1,6 +1,7 @@
 """Normal scores: each draw replaced by the normal quantile of its rank. Ties share a rank."""
 
 import functools
+import statistics
 
 import jax
 import jax.numpy as jnp
@@ -83,11 +84,12 @@ def _scores_by_position(ordered: np.ndarray) -> np.ndarray:
     return table.take(2 * (starts % size) + counts - 1).repeat(counts).reshape(ordered.shape)
 
 
-@functools.lru_cache(maxsize=1)
+@functools.lru_cache(maxsize=4)
 def _score_table(size: int) -> np.ndarray:
-    """The scores of the ranks 1, 1.5, 2, ..., `size`."""
-    below = np.arange(2 * size - 1) / 2
-    return _score(below, size - 1 - below, size)
+    """The scores of the ranks 1, 1.5, 2, ..., `size`. Importing SciPy would take longer."""
+    probabilities = (np.arange(size) / 2 + 5 / 8) / (size + 1 / 4)
+    lower = np.fromiter(map(statistics.NormalDist().inv_cdf, probabilities.tolist()), float)
+    return np.concatenate([lower, -lower[-2::-1]])
 
 
 def _runs(ordered: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

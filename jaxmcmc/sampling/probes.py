@@ -21,8 +21,8 @@ type Evaluate = Callable[[list[PyTree]], Any]
 """The log densities, shaped (probe, chain), of a list of positions with a chain axis each."""
 
 _SLACK = 1e-3  # a log mass that falls by less than this is level
-_DIP = 1  # a fall of the log density that makes a valley
-_ALONG = (0.15, 0.35, 0.6, 1)  # on the way from a chain to the others
+_DIP = 0.5  # a fall of the log density that makes a valley
+_ALONG = (0.15, 0.35, 0.5, 0.7, 1)  # on the way from a chain to the others
 
 
 class Question(NamedTuple):
@@ -162,7 +162,8 @@ def _valley(target: Target, leaves: list[Any]) -> Question | None:
 
     def answer(lp: Any, lps: Any) -> Any:
         lines = xp.where(xp.isnan(lps), -np.inf, lps).reshape(2, len(_ALONG), -1)
-        return (lines[:, :-1].min(axis=1) < xp.minimum(lp, lines[:, -1]) - _DIP).any(axis=0)
+        before = xp.maximum(lp, xp.maximum.accumulate(lines, axis=1))
+        return (lines < xp.minimum(before, lines[:, -1:]) - _DIP).any(axis=(0, 1))
 
     return Question(probes, answer)
 

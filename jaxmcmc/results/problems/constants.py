@@ -35,7 +35,9 @@ def constant_problems(draws: PyTree, position: PyTree, flags: Flags) -> Iterator
             continue
         # Real numbers that move do not end alike, unless they have an atom: the draws show that.
         same = constant((np.concatenate([last, starts[name]]) if starts else last)[:, None])
-        if same.any() and name in kept and kept[name].shape[2:] == same.shape:
+        if not same.any():
+            continue
+        if name in kept and kept[name].shape[2:] == same.shape:
             same &= constant(kept[name])
         if name in flags.cholesky:
             same &= np.tri(last.shape[-1], dtype=bool) & (np.arange(last.shape[-1]) > 0)[:, None]
