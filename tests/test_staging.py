@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from jax.scipy import stats
+from jax.scipy import special, stats
 
 import jaxmcmc as mc
 from jaxmcmc.core.inputs import as_data, stage_density
@@ -136,6 +136,22 @@ def test_numbers_are_arguments(x64):
         assert density.trace == first.trace
         expected = jax.jit(jax.value_and_grad(numbered(*numbers)))(1.5)
         np.testing.assert_allclose(value_and_slope(density, 1.5), expected, rtol=1e-12)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        special.betaln,
+        lambda a, b: special.gammaln(a) + special.log_ndtr(b) + special.gammaln(-b),
+        lambda a, b: jnp.tanh(a) * (a // b) + jnp.round(b) + jnp.asarray(7) // 2,
+    ],
+)
+def test_arithmetic_on_numbers_is_done_on_the_host(function, x64):
+    numbers = np.array([(5.0, 5.0), (20.0, 1.5), (0.01, 1e6 + 0.25), (-2.5, 0.75)])
+    for (a, b), expected in zip(numbers.tolist(), jax.jit(function)(*numbers.T).tolist()):
+        density = staged(lambda x, a=a, b=b: x + function(a, b))
+        assert density.trace.work == 1
+        np.testing.assert_allclose(density.numbers, [[expected]], rtol=1e-12)
 
 
 def test_an_exponent_stays_in_the_program(x64):

@@ -56,11 +56,11 @@ def total_memory() -> int:
     return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
 
 
-def require_memory(needed: int, advice: str) -> None:
+def require_memory(needed: int, advice: str, what: str = "The draws") -> None:
     """Refuse now what would otherwise be killed later: the system hands out memory on first use."""
     if needed > 0.8 * (total := total_memory()):
         raise ValueError(
-            f"The draws would take {needed / 2**30:,.1f} GiB, and this machine has "
+            f"{what} would take {needed / 2**30:,.1f} GiB, and this machine has "
             f"{total / 2**30:,.1f} GiB of memory in all. {advice}"
         )
 

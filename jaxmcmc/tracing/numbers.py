@@ -6,7 +6,6 @@ It cannot do so with arguments, so both are done here on the host, and the resul
 
 import dataclasses
 import functools
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -14,6 +13,7 @@ import jax
 import numpy as np
 from jax import lax
 
+from jaxmcmc.tracing.callbacks import CALLBACKS
 from jaxmcmc.tracing.jaxpr import (
     CALLS,
     Equation,
@@ -27,17 +27,15 @@ from jaxmcmc.tracing.jaxpr import (
 )
 from jaxmcmc.tracing.outline import runs_user_code, users
 
-_FOLDS: dict[str, Callable[..., Any]] = {
-    **{name: getattr(np, name) for name in ("abs", "add", "ceil", "cos", "exp", "expm1", "floor")},
-    **{name: getattr(np, name) for name in ("log", "log1p", "sign", "sin", "sqrt", "square")},
+_DTYPES = (np.bool_, np.int32, np.int64, np.float32, np.float64)
+_UFUNCS: dict[str, Callable[..., Any]] = {
+    **{name: getattr(np, name) for name in ("abs", "add", "exp", "expm1", "floor", "log", "log1p")},
     **{"sub": np.subtract, "mul": np.multiply, "neg": np.negative, "pow": np.power},
-    **{"max": np.maximum, "min": np.minimum, "is_finite": np.isfinite, "tanh": np.tanh},
+    **{"sign": np.sign, "sqrt": np.sqrt, "square": np.square, "is_finite": np.isfinite},
+    **{"max": np.maximum, "min": np.minimum, "eq": np.equal, "ne": np.not_equal},
     **{"lt": np.less, "le": np.less_equal, "gt": np.greater, "ge": np.greater_equal},
-    **{"eq": np.equal, "ne": np.not_equal, "and": np.bitwise_and, "or": np.bitwise_or},
-    **dict.fromkeys(("convert_element_type", "copy", "stop_gradient"), lambda x: x),
-    "not": np.invert,
-    "select_n": lambda which, *cases: cases[int(which)],
-    "lgamma": lambda x: math.inf if x > 1e300 or (x <= 0 and x == np.floor(x)) else math.lgamma(x),
+    **{"and": np.bitwise_and, "or": np.bitwise_or, "not": np.invert},
+    **{"rem": np.fmod, "shift_right_arithmetic": np.right_shift},
 }
 
 
@@ -78,8 +76,7 @@ class _Hoister:
         """The results, of which some may be numbers. `free` is for the trace's own numbers."""
 
         def constant(value: Any, kind: Any) -> Any:
-            on_host = isinstance(value, int | float | np.ndarray | np.generic)
-            is_number = on_host and not kind.shape and kind.dtype.kind in "bif"
+            is_number = _is_scalar(kind) and not isinstance(value, jax.Array)
             return _Number(np.asarray(value, kind.dtype), free) if is_number else value
 
         def rule(equation: Equation, values: Values) -> Values:
@@ -120,14 +117,41 @@ class _Hoister:
 
 
 def _folded(equation: Equation, numbers: list[_Number]) -> _Number | None:
-    """The one scalar result of an equation, if NumPy can compute it."""
-    function = _FOLDS.get(equation.name)
-    if equation.name == "integer_pow":
-        function = lambda x: x ** equation.params["y"]  # noqa: E731
-    if equation.name == "div" and numbers[0].value.dtype.kind == "f":
-        function = np.divide
-    if function is None or equation.outputs[0].dtype.kind not in "bif":
+    """The result of an equation, if that is one scalar."""
+    kinds, values = equation.outputs, [x.value for x in numbers]
+    if len(kinds) != 1 or not _is_scalar(kinds[0]) or equation.inner or equation.name in CALLBACKS:
         return None
     with np.errstate(all="ignore"):
-        result = np.asarray(function(*(x.value for x in numbers))).astype(equation.outputs[0].dtype)
-    return _Number(result, any(x.free for x in numbers))
+        if (result := _by_numpy(equation, values)) is None:
+            with jax.core.eval_context():  # compiles the primitive, once for all numbers
+                [result] = equation.bind(values)
+        return _Number(np.asarray(result).astype(kinds[0].dtype), any(x.free for x in numbers))
+
+
+def _by_numpy(equation: Equation, values: list[np.ndarray]) -> Any:
+    """What the densities in `jax.scipy.stats` need; None for any other primitive."""
+    x, *others = values
+    match equation.name:
+        case "convert_element_type" | "stop_gradient":
+            return x
+        case "bitcast_convert_type":
+            return x.view(equation.outputs[0].dtype)
+        case "select_n":
+            return others[int(x)]
+        case "clamp":
+            return np.clip(others[0], x, others[1])
+        case "div" if x.dtype.kind == "f":
+            return x / others[0]
+        case "integer_pow":
+            return x ** equation.params["y"]
+        case "polynomial":
+            return np.polyval(others[::-1], x)
+        case "round" if equation.params["rounding_method"] == lax.RoundingMethod.TO_NEAREST_EVEN:
+            return np.rint(x)
+        case "sinpi":
+            return np.sin(np.pi * (x - np.rint(x))) * (1 - 2 * (np.rint(x) % 2))
+    return _UFUNCS[equation.name](*values) if equation.name in _UFUNCS else None
+
+
+def _is_scalar(kind: Any) -> bool:
+    return isinstance(kind, jax.core.ShapedArray) and not kind.shape and kind.dtype in _DTYPES
