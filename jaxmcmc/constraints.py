@@ -111,8 +111,8 @@ class Interval(Constraint):
         small = jnp.exp(jnp.where(x > 0, -x, x))
         gap = width * small / (1 + small)
         value = jnp.where(x > 0, self.high - gap, self.low + gap)
-        log_slope = jnp.log(width) + jnp.where(x > 0, -x, x) - 2 * jnp.log1p(small)
-        return self._unless_on_edge(value.astype(x.dtype), jnp.sum(log_slope).astype(x.dtype))
+        log_derivative = jnp.log(width) + jnp.where(x > 0, -x, x) - 2 * jnp.log1p(small)
+        return self._unless_on_edge(value.astype(x.dtype), jnp.sum(log_derivative).astype(x.dtype))
 
     def unconstrain(self, value: jax.Array) -> jax.Array:
         return (jnp.log(value - self.low) - jnp.log(self.high - value)).astype(value.dtype)

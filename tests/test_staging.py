@@ -23,8 +23,8 @@ Y = np.arange(20.0)
 CENTRE = 0.0
 
 
-def staged(logdensity, data=None, dtype=np.float64):
-    return stage_density(logdensity, jax.ShapeDtypeStruct((), dtype), data, np.dtype(float))
+def staged(logdensity, data=None):
+    return stage_density(logdensity, jax.ShapeDtypeStruct((), float), data, np.dtype(float))
 
 
 value_and_slope = jax.jit(lambda density, x: jax.value_and_grad(density)(x))
@@ -93,6 +93,8 @@ def reverse(x):
 
 
 reverse.defvjp(lambda x: (x**2, x), lambda x, dy: (2 * (x - CENTRE) * dy,))
+wrapped = eqx.filter_custom_jvp(lambda x: x**2)
+wrapped.def_jvp(lambda x, dx: (x[0] ** 2, 2 * (x[0] - CENTRE) * dx[0]))
 UFUNC, JITTED = jnp.frompyfunc(shifted, 1, 1), jax.jit(forward)
 READERS = {
     "piecewise": lambda x: jnp.piecewise(x, [x > 0], [shifted, 0.0]),
@@ -102,6 +104,7 @@ READERS = {
     "custom_jvp": lambda x: forward(x),
     "custom_jvp under jit": lambda x: JITTED(x),
     "custom_vjp": lambda x: reverse(x),
+    "filter_custom_jvp": lambda x: wrapped(x),
 }
 
 
@@ -112,6 +115,19 @@ def test_an_edited_global_is_seen(reader, monkeypatch, x64):
     assert value_and_slope(before, 5.0)[1] == 10
     monkeypatch.setitem(globals(), "CENTRE", 4.0)
     assert value_and_slope(staged(READERS[reader]), 5.0)[1] == 2
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_refilled_array_is_seen_in_a_jitted_helper(dtype):
+    y = np.ones(2)
+    helper = jax.jit(lambda x: jnp.sum(x * y))
+    with jax.enable_x64(dtype is np.float64):
+        for value in 1, 2, 1:
+            y[:] = value
+            density = stage_density(
+                lambda x: helper(x), jax.ShapeDtypeStruct((), dtype), None, dtype
+            )
+            assert value_and_slope(density, dtype(1))[0] == 2 * value
 
 
 def numbered(a, n):

@@ -167,8 +167,8 @@ class Target(Struct):
 
         if not gradient:
             return logdensity(x)[1]
-        slope, point = jax.grad(logdensity, has_aux=True)(x)
-        return point.replace(gradient=slope)
+        derivative, point = jax.grad(logdensity, has_aux=True)(x)
+        return point.replace(gradient=derivative)
 
     def find(self, name: str, where: str) -> PyTree:
         """The indices of the leaves under a key, field or dotted path of the value."""

@@ -31,7 +31,7 @@ _FIRST_BRACKET = {"real": (-1, 1), "positive": (0.5, 2)}
 
 
 class Conjugate(Direct):
-    """Draws a block from the member of `family` that the joint density's slopes point to.
+    """Draws a block from the member of `family` that the joint density's gradients point to.
 
     `family` is `Normal`, `MultivariateNormal`, `Gamma`, `InverseGamma`, `Beta` or `Dirichlet` from
     `mc.dist`, or None to infer it. Where the trace proves the family right, the draw is taken as it
@@ -173,12 +173,12 @@ class Conjugate(Direct):
             value = _unpack(target, x)
             return proof.lp(target, jax.tree.leaves(value)) if proof.terms else target.lp(value)
 
-        def slope(x: jax.Array, by: Any = 1) -> jax.Array:
+        def gradient(x: jax.Array, by: Any = 1) -> jax.Array:
             if proof.independent:
                 return jax.jvp(lambda x: self._shares(target, x), (x,), (by * jnp.ones_like(x),))[1]
             return by * jax.grad(lp)(x)
 
-        return family.read(lp if family.law is dist.MultivariateNormal else slope, low, high)
+        return family.read(lp if family.law is dist.MultivariateNormal else gradient, low, high)
 
     def _shares(self, target: Target, x: jax.Array) -> jax.Array:
         values = jax.tree.leaves(_unpack(target, x))

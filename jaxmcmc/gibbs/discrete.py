@@ -80,19 +80,21 @@ class IntegerKernel(Direct):
             return proof.shares(leaf, [jnp.broadcast_to(k.astype(value.dtype), x.shape)])[0]
 
         def one_element(flat: jax.Array, turn: PyTree) -> PyTree:
-            def lp(k: jax.Array) -> jax.Array:
-                return leaf.lp(flat.at[turn[0]].set(k).reshape(x.shape).astype(value.dtype))
+            place, (own_bounds, own_noise) = turn
 
-            moved, *outcome = self.update(leaf, lp, flat[turn[0]], *turn[1])
-            return flat.at[turn[0]].set(moved), outcome
+            def lp(k: jax.Array) -> jax.Array:
+                return leaf.lp(flat.at[place].set(k).reshape(x.shape).astype(value.dtype))
+
+            moved, *outcome = self.update(leaf, lp, flat[place], own_bounds, own_noise)
+            return flat.at[place].set(moved), outcome
 
         if proof.independent:
-            moved, *outcome = self.update(leaf, all_at_once, x, bounds, noise)
+            moved, accepted, faults = self.update(leaf, all_at_once, x, bounds, noise)
         else:
             each = jax.tree.map(lambda a: jnp.broadcast_to(a, x.shape).ravel(), (bounds, noise))
             turns = jnp.arange(x.size), each
-            moved, outcome = lax.scan(one_element, x.ravel(), turns)
-        return moved.reshape(x.shape).astype(value.dtype), outcome[0], outcome[1]
+            moved, (accepted, faults) = lax.scan(one_element, x.ravel(), turns)
+        return moved.reshape(x.shape).astype(value.dtype), accepted, faults
 
 
 class Enumerate(IntegerKernel):
@@ -153,10 +155,10 @@ class Enumerate(IntegerKernel):
 
         def merge(state: PyTree, batch: jax.Array) -> PyTree:
             # Each batch's draw replaces the earlier one with that batch's share of the mass.
-            stream = Stream(noise, batch, leaf.dtype)
+            (earlier, earlier_mass), stream = state, Stream(noise, batch, leaf.dtype)
             value, mass, faults = draw(batch * width, stream.uniform())
-            total = jnp.logaddexp(state[1], mass)
-            return (select(stream.log_uniform() < mass - total, value, state[0]), total), faults
+            total = jnp.logaddexp(earlier_mass, mass)
+            return (select(stream.log_uniform() < mass - total, value, earlier), total), faults
 
         if batches == 1:
             value, mass, faults = draw(0, noise)
@@ -196,9 +198,9 @@ class IntegerWalk(IntegerKernel):
             signed = 2 * stream.uniform(size.shape) - 1
             past = jnp.abs(signed) - _LONG_SHARE
             size = jnp.where(past < 0, far, size).astype(size.dtype)
-            reach = jnp.clip(size, 1, np.iinfo(default_int()).max // 4)
+            longest = jnp.clip(size, 1, np.iinfo(default_int()).max // 4)
             share = jnp.where(past < 0, -past / _LONG_SHARE, past / (1 - _LONG_SHARE))
-            step = jnp.sign(signed) * jnp.ceil(reach * share)
+            step = jnp.sign(signed) * jnp.ceil(longest * share)
             return step.astype(default_int()), stream.log_uniform(size.shape)
 
         return [one(size, *bounds_of(*each)) for size, each in zip(tuning, target.moving_leaves)]

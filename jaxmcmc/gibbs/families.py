@@ -1,4 +1,4 @@
-"""Exponential families, and how to read their parameters from a log density's slope."""
+"""Exponential families, and how to read their parameters from a log density's gradient."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -13,12 +13,12 @@ from jaxmcmc.constraints import Constraint, HalfLine, Interval, Positive, Simple
 from jaxmcmc.core.arrays import is_traced
 from jaxmcmc.gibbs.proofs.forms import CROSS, LOG, LOG_COMPLEMENT, Term
 
-Slope = Callable[..., jax.Array]
-"""`slope(x, by=1)` is `by` times the slope at `x`: a product that may be finite when it is not."""
+Gradient = Callable[..., jax.Array]
+"""`gradient(x, by=1)` is `by` times the gradient: a product that may be finite when it is not."""
 
 
 class Family(NamedTuple):
-    """One whose parameters follow from the slope of the log density at two points."""
+    """One whose parameters follow from the gradient of the log density at two points."""
 
     law: type
     support: str
@@ -26,52 +26,52 @@ class Family(NamedTuple):
     """What its log density is a linear combination of."""
     needs: frozenset[Term]
     """The terms without which it cannot be proper."""
-    read: Callable[[Slope, jax.Array, jax.Array], Any]
-    """`read(slope, low, high)` is the member with the same slopes at those points."""
+    read: Callable[[Gradient, jax.Array, jax.Array], Any]
+    """`read(gradient, low, high)` is the member with the same gradients at those points."""
 
 
-def _normal(slope: Slope, low: jax.Array, high: jax.Array) -> dist.Normal:
-    at_low = slope(low)
-    variance = (high - low) / (at_low - slope(high))
+def _normal(gradient: Gradient, low: jax.Array, high: jax.Array) -> dist.Normal:
+    at_low = gradient(low)
+    variance = (high - low) / (at_low - gradient(high))
     return dist.Normal(low + at_low * variance, jnp.sqrt(variance))
 
 
-def _multivariate(slope: Slope, low: jax.Array, high: jax.Array) -> dist.MultivariateNormal:
-    """For this family alone, `slope` is the log density itself, and it is read at one point."""
-    precision = -jax.hessian(slope)(low)
+def _multivariate(gradient: Gradient, low: jax.Array, high: jax.Array) -> dist.MultivariateNormal:
+    """For this family alone, `gradient` is the log density itself, and it is read at one point."""
+    precision = -jax.hessian(gradient)(low)
     # Forward mode is not spoilt by NaNs in data that the density masks out.
-    shift = cho_solve((jnp.linalg.cholesky(precision), True), jax.jacfwd(slope)(low))
+    shift = cho_solve((jnp.linalg.cholesky(precision), True), jax.jacfwd(gradient)(low))
     return dist.MultivariateNormal(low + shift, precision=precision)
 
 
-def _gamma(slope: Slope, low: jax.Array, high: jax.Array) -> dist.Gamma:
-    # x slope = (shape - 1) - rate x
-    near, far = slope(low, by=low), slope(high, by=high)
+def _gamma(gradient: Gradient, low: jax.Array, high: jax.Array) -> dist.Gamma:
+    # x gradient = (shape - 1) - rate x
+    near, far = gradient(low, by=low), gradient(high, by=high)
     rate = (near - far) / (high - low)
     return dist.Gamma(1 + near + rate * low, rate)
 
 
-def _inverse_gamma(slope: Slope, low: jax.Array, high: jax.Array) -> dist.InverseGamma:
-    # x slope = scale / x - (shape + 1)
-    near, far = slope(low, by=low), slope(high, by=high)
+def _inverse_gamma(gradient: Gradient, low: jax.Array, high: jax.Array) -> dist.InverseGamma:
+    # x gradient = scale / x - (shape + 1)
+    near, far = gradient(low, by=low), gradient(high, by=high)
     scale = (near - far) / (1 / low - 1 / high)
     return dist.InverseGamma(scale / high - far - 1, scale)
 
 
-def _beta(slope: Slope, low: jax.Array, high: jax.Array) -> dist.Beta:
-    # x (1 - x) slope = (a - 1) (1 - x) - (b - 1) x
-    near, far = (x * (1 - x) * slope(x) / (high - low) for x in (low, high))
+def _beta(gradient: Gradient, low: jax.Array, high: jax.Array) -> dist.Beta:
+    # x (1 - x) gradient = (a - 1) (1 - x) - (b - 1) x
+    near, far = (x * (1 - x) * gradient(x) / (high - low) for x in (low, high))
     return dist.Beta(1 + near * high - far * low, 1 + near * (1 - high) - far * (1 - low))
 
 
-def _dirichlet(slope: Slope, low: jax.Array, high: jax.Array) -> dist.Dirichlet:
-    # slope = (concentration - 1) / x + c, where c depends on what the density is off the simplex.
+def _dirichlet(gradient: Gradient, low: jax.Array, high: jax.Array) -> dist.Dirichlet:
+    # gradient = (concentration - 1) / x + c, where c depends on the density off the simplex.
     x = high / high.sum(axis=-1, keepdims=True)
     if low is high:  # c is known to be 0
-        return dist.Dirichlet(1 + x * slope(x))
+        return dist.Dirichlet(1 + x * gradient(x))
     y = jax.nn.softmax(jnp.log(x) + jnp.linspace(-0.5, 0.5, x.shape[-1], dtype=x.dtype))
-    at_y = y * slope(y)
-    gap, step = x * slope(x) - at_y, x - y
+    at_y = y * gradient(y)
+    gap, step = x * gradient(x) - at_y, x - y
     gap -= gap.sum(axis=-1, keepdims=True) * x
     c = jnp.sum(gap * step, axis=-1, keepdims=True) / jnp.sum(step**2, axis=-1, keepdims=True)
     return dist.Dirichlet(1 + at_y - c * y)
@@ -106,7 +106,7 @@ def support_of(constraint: Constraint) -> str | None:
 
 
 def far_points(support: str, dtype: Any) -> tuple[float, float]:
-    """Points at which one parameter dominates the slope, so that neither is lost to rounding."""
+    """Points at which one parameter dominates the gradient, so that neither is lost to rounding."""
     info = np.finfo(dtype)
     huge, small = 2.0 ** (info.maxexp * 3 // 8), 2.0 ** -(info.nmant // 2)
     points = {"real": (0, huge), "positive": (1 / huge, huge), "unit": (small, 1 - small)}

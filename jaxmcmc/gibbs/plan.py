@@ -1,4 +1,4 @@
-"""Choosing Gibbs blocks from what a density's trace proves. No value is read, so new data of the
+"""Choosing Gibbs blocks from what a density's trace proves. No data is read, so new data of the
 same shape gets the same plan."""
 
 import itertools
@@ -14,7 +14,7 @@ from jaxmcmc.core.target import Part, Target
 from jaxmcmc.gibbs.conditionals import Draw
 from jaxmcmc.gibbs.conjugate import Conjugate, declared_support, proved_family
 from jaxmcmc.gibbs.discrete import MOST_VALUES, Enumerate, IntegerWalk, count_values
-from jaxmcmc.gibbs.proofs.proof import meetings, prove
+from jaxmcmc.gibbs.proofs.proof import factors, prove
 from jaxmcmc.gibbs.sweep import Gibbs
 from jaxmcmc.hmc.auto import Auto
 from jaxmcmc.kernels.base import Kernel
@@ -126,7 +126,7 @@ def _normal_groups(target: Target, normals: list[int]) -> list[Leaves]:
     # which meet only in a prior, need not, so they are joined only where that costs little.
     links = [
         (term > max(size(a), size(b)), a, b)
-        for leaves, term in meetings(target).items()
+        for leaves, term in factors(target).items()
         for a, b in itertools.pairwise(sorted(leaves.intersection(normals)))
     ]
     for confounded, a, b in sorted(links, reverse=True):
@@ -140,7 +140,7 @@ def _normal_groups(target: Target, normals: list[int]) -> list[Leaves]:
 def _default_block(target: Target, rest: Leaves, exact: list[Block]) -> Block:
     """It also moves the small exact blocks that it meets, in case they are strongly correlated."""
     small = [b.leaves for b in exact if _block(target, b.leaves).size <= _SMALL]
-    along = [i for leaves in small if _meet(target, leaves, rest) for i in leaves]
+    along = [i for leaves in small if _share_factor(target, leaves, rest) for i in leaves]
     reason = f"no cheap exact draw is proved for {_block(target, rest).label}"
     if along:
         reason += "; the others move too, in case of strong correlation"
@@ -151,7 +151,7 @@ def _cautions(target: Target, blocks: list[Block]) -> Iterator[str]:
     pairs = [
         (a.leaves, b.leaves)
         for a, b in itertools.combinations(blocks, 2)
-        if _meet(target, a.leaves, b.leaves)
+        if _share_factor(target, a.leaves, b.leaves)
         and not any({*a.leaves, *b.leaves} <= {*c.leaves} for c in blocks)
     ]
     if pairs:
@@ -169,8 +169,8 @@ def _family(target: Target, leaves: Leaves) -> type | None:
     return proved_family(block, declared_support(block))
 
 
-def _meet(target: Target, some: Leaves, others: Leaves) -> bool:
-    return any(term.intersection(some) and term.intersection(others) for term in meetings(target))
+def _share_factor(target: Target, some: Leaves, others: Leaves) -> bool:
+    return any(term.intersection(some) and term.intersection(others) for term in factors(target))
 
 
 def _names(target: Target, leaves: Leaves) -> tuple[str, ...]:

@@ -22,15 +22,19 @@ def own_views(tree: PyTree) -> PyTree:
     return jax.tree.map(lambda x: x.view(np.ndarray) if isinstance(x, np.ndarray) else x, tree)
 
 
+def is_copy(constant: Any) -> bool:
+    """Whether a trace's constant is that table's 32-bit copy. It only views a narrow original."""
+    return _width(constant) == 4 and not weakref.getweakrefcount(constant.base)
+
+
 def is_stale(constant: Any) -> bool:
-    """Whether a trace's constant came from that table, and was made for the other precision."""
-    if not isinstance(constant, np.ndarray) or not weakref.getweakrefcount(constant):
-        return False
-    size = constant.real.itemsize
-    if not jax.enable_x64.value:
-        return size == 8
-    # An array that was 32 bits wide all along is not copied, but viewed.
-    return size == 4 and not weakref.getweakrefcount(constant.base)
+    """Whether it came from that table, and was made for the other precision."""
+    return is_copy(constant) if jax.enable_x64.value else _width(constant) == 8
+
+
+def _width(constant: Any) -> int | None:
+    listed = isinstance(constant, np.ndarray) and weakref.getweakrefcount(constant)
+    return constant.real.itemsize if listed else None
 
 
 def forget_conversions() -> None:

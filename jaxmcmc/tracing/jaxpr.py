@@ -94,7 +94,14 @@ class Equation:
     def rule_sources(self) -> set[Source]:
         """Where a function with a custom derivative is defined, and that derivative."""
         rules = (self.params[key] for key in ("jvp_jaxpr_fun", "bwd") if key in self.params)
-        return set(map(source_of, (self.body, *rules)))
+        calls = (each.body for each in equations(self.body) if each.name == "eval_jaxpr")
+        return set(map(source_of, (self.body, *rules, *calls)))
+
+    @property
+    def callers(self) -> list[str]:
+        """The files on the stack when it was traced, innermost first."""
+        traceback = self._raw.source_info.traceback
+        return [code.co_filename for code in traceback.raw_frames()[0]] if traceback else []
 
     def split(self, values: Values) -> tuple[Values, Values, Values]:
         """The inputs of a loop.

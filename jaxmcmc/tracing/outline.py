@@ -13,12 +13,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmcmc.tracing.conversions import is_stale
 from jaxmcmc.tracing.jaxpr import (
     Equation,
     Jaxpr,
     Primitive,
     Source,
+    equations,
     evaluate,
     input_types,
     source_of,
@@ -45,8 +45,8 @@ class Outline(NamedTuple):
     primitives: frozenset[str]
     helpers: frozenset[Source]
     """The user's loop bodies and jitted functions in it, whose traces JAX remembers."""
-    stale: bool
-    """Whether it reads an array that JAX converted for another precision."""
+    arrays: tuple[np.ndarray, ...]
+    """The NumPy arrays that are written into it."""
 
 
 # Each jax.numpy function is a cached inner jaxpr, so most of a fresh trace has been seen before.
@@ -62,11 +62,12 @@ def outline(jaxpr: Jaxpr, rules: bool = True) -> Outline:
     parts: list[Hashable] = [tuple(input_types(jaxpr))]
     inside: list[Outline] = []
     primitives, helpers, numbering = set[str](), set[Source](), itertools.count()
-    work, largest, stale = 0, 0, False
+    arrays: list[np.ndarray] = []
+    work = largest = 0
 
     def constant(value: Any, kind: Any) -> Hashable:
-        nonlocal stale
-        stale |= is_stale(value)
+        if isinstance(value, np.ndarray) and value.ndim:
+            arrays.append(value)
         return kind, by_value(value)
 
     def record(equation: Equation, inputs: list[Hashable]) -> list[int]:
@@ -75,7 +76,7 @@ def outline(jaxpr: Jaxpr, rules: bool = True) -> Outline:
         if equation.kind == "custom":
             # Its rule is a new closure in every trace, so that is known by what it computes.
             settings = _freeze(equation.body, inner, rules)
-            if rules and (users(equation.rule_sources) or inner[0].helpers):
+            if rules and _has_users_rule(equation):
                 settings = settings, without_objects(_freeze(equation.derivative(), inside, False))
         else:
             settings = tuple((k, _freeze(v, inner, rules)) for k, v in equation.params.items())
@@ -98,7 +99,7 @@ def outline(jaxpr: Jaxpr, rules: bool = True) -> Outline:
         largest,
         frozenset(primitives).union(*(each.primitives for each in inside)),
         frozenset(helpers).union(*(each.helpers for each in inside)),
-        stale or any(each.stale for each in inside),
+        (*arrays, *(x for each in inside for x in each.arrays)),
     )
     return found
 
@@ -115,6 +116,17 @@ def users(sources: Iterable[Source]) -> set[Source]:
 def runs_user_code(equation: Equation) -> bool:
     """Whether the traces inside it are the user's, at some depth."""
     return bool(_helpers(equation)) or any(outline(each).helpers for each in equation.inner)
+
+
+def _has_users_rule(equation: Equation) -> bool:
+    """An installed package's rule, such as an ODE solver's, is fixed, and slow to trace.
+
+    But a package may only wrap the user's function, whose lines then made the body's equations.
+    """
+    files = {file for file, _ in users(equation.rule_sources)}
+    for each in equations(equation.body) if files else ():
+        files.add(next((file for file in each.callers if not file.startswith(_LIBRARIES)), None))
+    return any(file and not file.startswith(str(_JAX.parents[1])) for file in files)
 
 
 def _helpers(equation: Equation) -> set[Source]:

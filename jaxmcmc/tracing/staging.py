@@ -23,7 +23,7 @@ from jaxmcmc.core.frame import keep_order, plain_dicts
 from jaxmcmc.core.promotion import usual_promotion
 from jaxmcmc.core.struct import Struct, static
 from jaxmcmc.tracing.callbacks import CALLBACKS, with_exact_callbacks
-from jaxmcmc.tracing.conversions import forget_conversions, is_stale, own_views
+from jaxmcmc.tracing.conversions import forget_conversions, is_copy, is_stale, own_views
 from jaxmcmc.tracing.jaxpr import Jaxpr, Source, evaluate, input_types, open_up, output_types
 from jaxmcmc.tracing.numbers import hoist
 from jaxmcmc.tracing.outline import by_value, outline, without_objects
@@ -149,7 +149,10 @@ def stage(
         axes = frozenset().union(*map(varying, output_types(staged.trace.jaxpr)))
         if axes or outline(staged.trace.jaxpr).helpers - _defined_in(code):
             with _context(object()):
-                return trace_once(axes)
+                staged = trace_once(axes)
+            # The helper's trace keeps its copies alive, though their originals may be refilled.
+            if not jax.enable_x64.value and any(map(is_copy, _closed_over(staged))):
+                forget_conversions()
         return staged
 
     staged = _at_own_precision(trace_all_of_it)
@@ -177,11 +180,15 @@ def _defined_in(code: CodeType | None) -> set[Source]:
     return own.union(*map(_defined_in, inner))
 
 
+def _closed_over(staged: Staged) -> tuple[Any, ...]:
+    return *staged.constants, *outline(staged.trace.jaxpr).arrays
+
+
 def _at_own_precision(trace: Callable[[], Staged]) -> Staged:
     """`trace()`, again if it may have met an array that JAX converted for another precision."""
     try:
         staged = trace()
-        if not outline(staged.trace.jaxpr).stale and not any(map(is_stale, staged.constants)):
+        if not any(map(is_stale, _closed_over(staged))):
             return staged
     except TypeError:
         pass  # such an array clashes with the others; any other cause will raise again

@@ -112,15 +112,15 @@ def _prove(
     return Proof(independent, terms, tests, graph.inputs, leaves, output, owners, steps)
 
 
-def meetings(target: Target) -> dict[frozenset[int], int]:
-    """The sets of leaves that share a term of the density, each with that term's size."""
+def factors(target: Target) -> dict[frozenset[int], int]:
+    """The factor graph: the sets of leaves that share a term, each with that term's size."""
     if not (density := _readable(target)):
         return {frozenset(range(len(target.leaves))): target.size}
-    return _meetings(density.trace, density.first_argument, len(target.leaves))
+    return _factors(density.trace, density.first_argument, len(target.leaves))
 
 
 @functools.lru_cache(32)
-def _meetings(trace: Trace, first: int, count: int) -> dict[frozenset[int], int]:
+def _factors(trace: Trace, first: int, count: int) -> dict[frozenset[int], int]:
     graph = graph_of(trace)
     reads = {graph.inputs[first + index]: frozenset({index}) for index in range(count)}
     sizes: dict[Node, int] = {}
