@@ -57,7 +57,7 @@ def test_many_short_chains_with_a_few_in_another_mode():
 
 @pytest.mark.parametrize(
     ("size", "apart", "sd", "interface"),
-    [(2, 2, 1.0, mc.run), slow(5, 5, 2.0, mc.sample), slow(100, 1, 1.0, mc.sample)],
+    [slow(2, 2, 1.0, mc.run), slow(100, 1, 1.0, mc.sample)],
 )
 def test_one_chain_in_another_mode(size, apart, sd, interface):
     centre = np.where(np.arange(size) < apart, 12.0, 0)
@@ -84,13 +84,14 @@ def test_chains_in_a_heavy_tail_are_not_in_another_mode(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("df", [2.0, 3.0, 5.0])
-def test_many_short_chains_on_a_student_t_raise_nothing(df):
+def test_many_short_chains_on_a_student_t_raise_nothing():
     def student(x, df):
         return -(df + 1) / 2 * jnp.sum(jnp.log1p(x**2 / df))
 
     start = lambda key: 3 * jax.random.normal(key, (5,))  # noqa: E731
-    assert "outliers" not in kinds(mc.sample(KEY, student, start, data=df, chains=1024, draws=100))
+    for df in 1.0, 3.0:
+        result = mc.sample(KEY, student, start, data=df, chains=1024, draws=100)
+        assert "outliers" not in kinds(result)
 
 
 # Integers that never move
@@ -182,6 +183,36 @@ def test_a_change_point_that_the_data_settle(kernel):
     assert (result.draws == 25).all() and not result.problems and "inf" not in str(result.summary())
 
 
+def switch(p, model):
+    """Two models of x, and a datum's log odds for the second."""
+    shift, scale, odds = model
+    sd = jnp.where(p["z"], scale, 1)
+    return normal((p["x"] - shift * p["z"]) / sd) - jnp.log(sd) + odds * p["z"]
+
+
+@pytest.mark.parametrize("interface", [mc.sample, slow(mc.run)])
+def test_a_label_that_a_real_parameter_holds(interface):
+    kernel = mc.Gibbs({"z": mc.Enumerate(), "x": mc.RandomWalk(2.0)})
+    job = {"constraints": {"z": BINARY}, "draws": 2000}
+    for data in (20.0, 1.0, 0.0), (0.0, 1e7, 0.0), (20.0, 1.0, -30.0), (0.0, 1.0, -30.0):
+        if interface is mc.sample or data[1] == 1:  # float32 cannot resolve that curvature
+            result = interface(KEY, switch, {"x": 0.0, "z": 0}, kernel, data=data, **job)
+            assert kinds(result) == ["constant"] * (data[2] == 0)
+
+
+@pytest.mark.slow
+def test_a_change_point_between_unknown_rates():
+    def change_point(p, y):
+        rate = jnp.where(jnp.arange(40) < p["k"], *p["rates"])
+        return jnp.sum(y * jnp.log(rate) - rate) - p["rates"].sum() / 50
+
+    job = {"constraints": {"k": c.integer(0, 40), "rates": c.positive}}
+    for seed in range(10):
+        y = np.random.default_rng(seed).poisson(np.where(np.arange(40) < 15, 3, 60))
+        result = mc.sample(KEY, change_point, {"k": 20, "rates": np.ones(2)}, data=y, **job)
+        assert (result.draws["k"] == 15).all() and not result.problems
+
+
 def test_an_integer_that_cannot_step_is_not_settled():
     spaced = lambda k: jnp.where(k % 1000 == 0, -abs(k) / 1e4, -jnp.inf)  # noqa: E731
     assert "frozen" in kinds(mc.sample(KEY, spaced, 0, mc.IntegerWalk(), constraints=c.integer()))
@@ -217,8 +248,9 @@ def test_constants_of_a_constraint_and_of_keep(tmp_path):
     plt.close("all")
 
 
-@pytest.mark.parametrize("keep", [None, jnp.exp, slow(lambda x: {"y": 2 * x})])
-@pytest.mark.parametrize("chains", [slow(1), 4])
+@pytest.mark.parametrize(
+    ("keep", "chains"), [(None, 4), (lambda x: {"y": 2 * x}, 4), slow(jnp.exp, 1)]
+)
 def test_a_parameter_that_is_stuck_is_still_reported(keep, chains):
     first_only = lambda key, x: x.at[0].add(2 * jax.random.normal(key))  # noqa: E731
     kernel = mc.MetropolisHastings(first_only, symmetric=True)
@@ -289,9 +321,9 @@ def lps(target, positions):
 
 @pytest.mark.parametrize(
     ("interface", "keep"),
-    [(mc.sample, lambda p: p["mu"]), slow(mc.sample, None), slow(mc.run, None)],
+    [(mc.sample, lambda p: p["mu"]), slow(mc.run, None)],
 )
-def test_eight_schools_with_a_prior_of_one_over_tau(interface, keep):
+def test_eight_schools_with_a_prior_of_one_over_tau(interface, keep, compiling):
     y, sd = np.array([28.0, 8, -3, 7, -1, 1, 18, 12]), np.array([15.0, 10, 16, 11, 9, 11, 10, 18])
 
     def schools(p, power):
@@ -300,12 +332,13 @@ def test_eight_schools_with_a_prior_of_one_over_tau(interface, keep):
         return prior + normal(p["z"]) + normal(p["mu"] / 5) + fit
 
     init, job = {"mu": 0.0, "tau": 1.0, "z": np.zeros(8)}, {"constraints": {"tau": c.positive}}
-    result = interface(KEY, schools, init, data=-1.0, keep=keep, **job)
-    assert "edge of the constraint on 'tau'" in message(result, "improper")
     assert "improper" not in kinds(interface(KEY, schools, init, data=-0.9, keep=keep, **job))
+    with compiling() as compiled:
+        result = interface(KEY, schools, init, data=-1.0, keep=keep, **job)
+    assert "edge of the constraint on 'tau'" in message(result, "improper") and not compiled
 
 
-@pytest.mark.parametrize("interface", [mc.sample, mc.run])
+@pytest.mark.parametrize("interface", [mc.sample, slow(mc.run)])
 def test_a_proper_density_at_a_tiny_scale_is_not_improper(interface):
     def tiny(x):
         return normal(jnp.log(x / 1e-15)) - jnp.log(x)

@@ -6,7 +6,7 @@ it cannot find everything.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any
 
 import jax
@@ -22,14 +22,19 @@ from jaxmcmc.gibbs.discrete import Enumerate, IntegerKernel, bounds_of, each_lea
 from jaxmcmc.gibbs.proofs.proof import prove
 from jaxmcmc.sampling.probes import Evaluate, join, split
 
+type LogDensity = Callable[[list[list[Any]]], Any]
+"""An `Evaluate` for positions that are given as their leaves."""
+
 _SHARE, _VISITS = 0.01, 40
 """A value is plausible if it has this share of the mass, and was due this many visits."""
 _STEPS = np.array([[1, 1], [-1, -1], [1, -1], [-1, 1], [2, 2], [-2, -2]])
 """The changes to try on a pair. For binary labels they are all the same."""
 _MOST_TRIALS = 128
 """Of each search. Every trial is a call of the density."""
-_WIDTH = 8
+_WIDTH = 4
 """At least this many trials run side by side."""
+_MOST_REALS = 12
+"""In a Laplace approximation, of which each takes four calls of the density."""
 
 
 def probe_labels(job: Job, draws: PyTree, positions: PyTree, evaluate: Evaluate) -> dict[str, Any]:
@@ -40,39 +45,99 @@ def probe_labels(job: Job, draws: PyTree, positions: PyTree, evaluate: Evaluate)
         return {}
     xp, parts = namespace((job, leaves)), [leaves[i] for i in indices]
     blocks = dict(zip(job.kernel.reporter(target).blocks, job.kernel.innermost(target)))
-    exact = {i for block in blocks.values() for i in _drawn_exactly(*block)}
-    if len(indices) == 1 and exact:
-        return {}
-
     names = [target.leaves[i].name for i in indices]
-    fixed, seen = zip(*(_unmoved(x, kept.get(name)) for name, x in zip(names, parts)))
-    some = xp.stack([mask.any() for mask in fixed])
-    suspect = (some.sum() > 1) | (some & np.array([i not in exact for i in indices])).any()
-    if xp is np and not suspect:
-        return {}
+    unmoved = [_unmoved(x, kept.get(name)) for name, x in zip(names, parts)]
+    fixed, shown = (join(list(masks))[0] for masks in zip(*unmoved))
+
+    def in_leaves(chosen: Container[int]) -> np.ndarray:
+        return np.repeat([i in chosen for i in indices], [x[0].size for x in parts])
+
+    def by_leaf(mask: Any) -> list[Any]:
+        return [each[0] for each in split(mask[None], parts)]
+
+    def lp(probes: list[list[Any]]) -> Any:
+        return evaluate(list(map(target.whole.gather, probes)))
+
+    # A leaf that is drawn exactly can be held only by another leaf.
+    exact = in_leaves({i for block in blocks.values() for i in _drawn_exactly(*block)})
+    suspect = (sum(mask.any() for mask, _ in unmoved) > 1) | (fixed & ~exact).any()
     if target.density is None:  # so only a leaf in which nothing moves gives cause
-        return {"stuck": {n: (m & m.all() & suspect)[0] for n, m in zip(names, seen)}}
+        return {"stuck": {n: mask & mask.all() & suspect for n, mask in zip(names, by_leaf(shown))}}
 
     size = math.prod(next(iter(kept.values())).shape[:2])
     plausible = math.log(max(_SHARE, _VISITS / max(size, 1)))
-    search = _Search(target, leaves, indices, join(list(fixed))[0] & suspect, evaluate, plausible)
-    alone, together, allowed = search.pairs()
-    # The library's own kernels do try single changes, so one that they never took is rare.
-    tried = {
-        i for k, b in blocks.values() if isinstance(k, IntegerKernel) for i in b.moving.indices
-    }
-    single = np.repeat([i in tried for i in indices], [x[0].size for x in parts])
-    shown = join(list(seen))[0]
-    stuck = (alone & shown & ~single) | ((together | search.groups()) & (shown | single))
-    settled = dict(zip(indices, split((search.fixed & allowed & ~alone & ~stuck)[None], parts)))
+    stuck, settled = xp.zeros((2, len(fixed)), bool)
+    if suspect if xp is np else len(indices) > 1 or not exact.all():
+        search = _Search(target, leaves, indices, fixed & suspect, lp, plausible)
+        alone, together, allowed = search.pairs()
+        # The library's own kernels try every single change, and no joint one.
+        own = (b.moving.indices for k, b in blocks.values() if isinstance(k, IntegerKernel))
+        singly = in_leaves({i for each in own for i in each})
+        stuck = (alone & shown & ~singly) | ((together | search.groups()) & (shown | singly))
+        settled = fixed & allowed & ~alone
+    lone = {i: mask for i, mask in zip(indices, by_leaf(shown)) if mask.size == 1}
+    if lone and (xp is not np or any(lone.values())):
+        stuck |= shown & in_leaves(lone) & (_other_mass(target, leaves, lone, lp) > plausible).any()
+    sure = dict(zip(indices, by_leaf(settled & ~stuck)))
     return {
-        "stuck": {name: mask[0] for name, mask in zip(names, split(stuck[None], parts))},
+        "stuck": dict(zip(names, by_leaf(stuck))),
         "settled": {
-            label: join([settled[i] for i in block.moving.indices]).all()
+            label: xp.stack([sure[i].all() for i in block.moving.indices]).all()
             for label, (_, block) in blocks.items()
-            if settled.keys() >= set(block.moving.indices)
+            if sure.keys() >= set(block.moving.indices)
         },
     }
+
+
+def _other_mass(target: Target, leaves: list[Any], chosen: dict[int, Any], lp: LogDensity) -> Any:
+    """For each chain, the log mass with the chosen scalars one step away, relative to its own.
+
+    Real parameters that have adapted to an integer may be what holds it, as with the indicator of
+    a model. So they are integrated out, by one Newton step and a diagonal Laplace approximation.
+    """
+    xp, reals = namespace(leaves), {i: x for i, x in enumerate(leaves) if is_float(x.dtype)}
+    if not 0 < sum(x[0].size for x in reals.values()) <= _MOST_REALS:
+        return np.array(-np.inf)
+    x, other = join(list(reals.values())), list(leaves)
+    for i, mask in chosen.items():
+        sign = np.where(np.arange(len(x)) % 2, -1, 1).reshape(leaves[i].shape)
+        other[i] = _stepped(leaves[i].astype(int), sign * mask, *_range(target, leaves, i))
+
+    def at(points: list[Any], integers: list[Any]) -> list[list[Any]]:
+        moved = [dict(zip(reals, split(point, list(reals.values())))) for point in points]
+        return [
+            [new.get(i, k).astype(leaves[i].dtype) for i, k in enumerate(integers)] for new in moved
+        ]
+
+    h = xp.maximum(x.std(axis=0) / 4, abs(x) / 100)
+    around = [
+        x,
+        *(x + sign * h * unit for sign in (1, -1) for unit in np.eye(x.shape[1], dtype=bool)),
+    ]
+    with np.errstate(all="ignore"):
+        lps = lp(at(around, leaves) + at(around, other)).reshape(2, -1, len(x)).mT
+        here, up, down = xp.split(lps, [1, 1 + x.shape[1]], axis=-1)
+        slope, curvature = (up - down) / 2, 2 * here - up - down
+        usable = ((curvature > 0) & (curvature < np.inf)).all(axis=0)
+        peaks = x + xp.where(usable, h * slope / curvature, 0)
+        height = xp.fmax(lp(at([peaks[0]], leaves) + at([peaks[1]], other)), here[..., 0])
+        mass = height - xp.where(usable, xp.log(curvature), 0).sum(axis=-1) / 2
+        changed = join([other[i] != leaves[i] for i in chosen]).any(axis=1)
+        return xp.where(changed, mass[1] - mass[0], -np.inf)
+
+
+def _range(target: Target, leaves: list[Any], i: int) -> Any:
+    """A leaf's two bounds, stacked. An open end only needs to be beyond the reach of a step."""
+    xp, x = namespace((target, leaves)), leaves[i][0].astype(int)
+    low, high = bounds_of(*target.moving_leaves[i])
+    ends = x - 3 if low is None else low, x + 3 if high is None else high
+    return xp.stack([xp.broadcast_to(xp.asarray(end).astype(int), x.shape) for end in ends])
+
+
+def _stepped(values: Any, steps: Any, low: Any, high: Any) -> Any:
+    """Wrapped around within the bounds."""
+    moved = low + (values - low + steps) % (high - low + 1)
+    return namespace(moved).where(steps == 0, values, moved)
 
 
 def _drawn_exactly(kernel: Transition, block: Target) -> list[int]:
@@ -109,10 +174,10 @@ class _Search:
         leaves: list[Any],
         indices: list[int],
         fixed: Any,
-        evaluate: Evaluate,
+        evaluate: LogDensity,
         plausible: float,
     ) -> None:
-        self.target, self.leaves, self.indices, self.evaluate = target, leaves, indices, evaluate
+        self.leaves, self.indices, self.evaluate = leaves, indices, evaluate
         self.xp = xp = namespace(fixed)
         self.fixed, self.plausible = fixed, plausible
         self.rank, self.count = xp.where(fixed, fixed.cumsum() - 1, -1), fixed.sum()
@@ -120,15 +185,7 @@ class _Search:
         self.trial = np.arange(self.copies * len(leaves[0]))[:, None]
         values = join([leaves[i].astype(int) for i in indices])
         self.values = xp.tile(values, (self.copies, 1))
-
-        def ends(i: int) -> Any:
-            # An open end only needs to be beyond the reach of a step.
-            x, (low, high) = leaves[i][0].astype(int), bounds_of(*target.moving_leaves[i])
-            pair = x - 3 if low is None else low, x + 3 if high is None else high
-            return xp.stack([xp.broadcast_to(xp.asarray(end).astype(int), x.shape) for end in pair])
-
-        self.low, high = join([ends(i) for i in indices])
-        self.span = high - self.low + 1
+        self.low, self.high = join([_range(target, leaves, i) for i in indices])
         self.lp = self._lp(self.values)
 
     def pairs(self) -> tuple[Any, Any, Any]:
@@ -137,7 +194,7 @@ class _Search:
         Neighbours are tried first, and then pairs ever farther apart.
         """
         xp, count, width = self.xp, _positive(self.count), len(self.trial)
-        variants = xp.where((self.fixed & (self.span > 2)).any(), len(_STEPS), 1)
+        variants = xp.where((self.fixed & (self.high - self.low > 1)).any(), len(_STEPS), 1)
 
         def attempt(number: Any, found: Any) -> Any:
             rest, first = divmod(number * width + self.trial, count)
@@ -160,16 +217,16 @@ class _Search:
         Many are changed at once, and each is then put back unless that costs dearly. Those that
         the data settle return, and those that hold one another stay.
         """
-        if self.rank.size < 3:
+        if (self.count if self.xp is np else self.rank.size) < 3:
             return False
         xp, units = self.xp, self.xp.minimum(self.count, _MOST_TRIALS)
         unit = (
             self.rank * units // _positive(self.count)
         )  # neighbours go together if there are many
-        # Trials start from all of them, twice, and from each half, both upward and downward.
+        # Trials start from all of them, twice, and from each half, upward and downward in turn.
         kind, late = self.trial % 4, 2 * self.rank >= self.count
         chosen = self.fixed & ((kind < 2) | ((kind == 3) == late))
-        start = self._shifted(xp.where(chosen, np.where(self.trial % 8 < 4, 1, -1), 0))
+        start = self._shifted(xp.where(chosen, np.where(kind % 2, -1, 1), 0))
 
         def put_back(number: Any, carry: tuple[Any, Any]) -> tuple[Any, Any]:
             values, lp = carry
@@ -179,17 +236,13 @@ class _Search:
             holds = (lp > -np.inf) & ~(fewer_lp - lp > self.plausible)
             return xp.where(holds, values, fewer), xp.where(holds, lp, fewer_lp)
 
-        if xp is np and self.count < 3:
-            return False
         values, lp = self._loop(units, put_back, (start, self._lp(start)))
         changed = values != self.values
         several = changed.sum(axis=1, keepdims=True) > 1
         return (changed & several & (lp - self.lp > self.plausible)).any(axis=0)
 
     def _shifted(self, steps: Any) -> Any:
-        """The values plus `steps`, wrapped around within their bounds."""
-        moved = self.low + (self.values - self.low + steps) % self.span
-        return self.xp.where(steps == 0, self.values, moved)
+        return _stepped(self.values, steps, self.low, self.high)
 
     def _lp(self, values: Any) -> Any:
         """Shaped (trial, 1)."""
@@ -197,7 +250,7 @@ class _Search:
         for rows in self.xp.split(values, self.copies):
             new = dict(zip(self.indices, split(rows, parts)))
             probes.append([new.get(i, x).astype(x.dtype) for i, x in enumerate(self.leaves)])
-        return self.evaluate(list(map(self.target.whole.gather, probes))).reshape(-1, 1)
+        return self.evaluate(probes).reshape(-1, 1)
 
     def _loop[T](self, count: Any, body: Callable[[Any, T], T], carry: T) -> T:
         if self.xp is not np:

@@ -25,8 +25,8 @@ def constant_problems(draws: PyTree, position: PyTree, flags: Flags) -> Iterator
         yield Problem(
             "constant",
             f"{labels} is constant in every chain, although the density allows other values: the "
-            "kernel cannot reach them. If integers must change together, recode them as one, "
-            "propose a joint change with mc.MetropolisHastings, or sum them out.",
+            "kernel cannot reach them. If it can only change together with other parameters, sum "
+            "it out, propose a joint change with mc.MetropolisHastings, or use mc.Tempering().",
         )
     starts = dict(named_leaves(flags.start))
     unmoved = {}
