@@ -10,6 +10,7 @@ import pytest
 from jax.scipy.stats import norm
 
 import jaxmcmc as mc
+from jaxmcmc.core.random import Stream
 from jaxmcmc.modes.bridge import Bridge, optimal_bridge
 from jaxmcmc.modes.mixture import Mixture, Mode
 from jaxmcmc.tempering.replicas import swap
@@ -212,7 +213,9 @@ class Jumps(mc.Kernel):
             metric = blank.metric.replace(scale=scale * blank.metric.scale)
             mode = Mode.of(blank.centre + centre, metric)
             mixture = mixture.including(mode.replace(log_mass=log_mass, tail=0.3))
-        value = mixture.jump(target, noise, self.value(target, point.x), 3).value
+        value = mixture.jump(
+            target, Stream(noise, 0, target.dtype), self.value(target, point.x), 3
+        ).value
         return self.locate(target, value), mc.Info(jnp.asarray(True), {}, {})
 
 

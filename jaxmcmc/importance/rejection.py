@@ -15,12 +15,12 @@ from jaxmcmc.core.promotion import usual_promotion
 from jaxmcmc.core.struct import Struct, is_valid, static
 from jaxmcmc.importance.batches import store
 from jaxmcmc.importance.bound import describe, find_bound
-from jaxmcmc.importance.sampler import MAX_PROPOSALS, ImportanceSampler, blame_data, prepare, spoil
+from jaxmcmc.importance.findings import blame_data, check, spoiled
+from jaxmcmc.importance.sampler import MAX_PROPOSALS, ImportanceSampler, prepare
 from jaxmcmc.importance.tails import MARGIN, missing_mass, tail_problems
 from jaxmcmc.importance.weights import normalise, usable
 from jaxmcmc.results.particles import Findings, Particles, fault_problems
 from jaxmcmc.results.problems import Problem, warn
-from jaxmcmc.tracing.indexing import require_indices_in_range
 
 _ATTEMPTS = 5
 _SLACK = 1e-5
@@ -144,7 +144,7 @@ def rejection(
         if not top_level:
             return _traced(sampler, log_bound, draws, limit)
         result = _on_host(sampler, log_bound, draws, limit, data)
-        require_indices_in_range(sampler.density, take(result.draws, 0))
+        check(result, sampler.density, data)
     warn(result.problems)
     return result
 
@@ -265,5 +265,5 @@ def _traced(sampler: ImportanceSampler, log_bound: Any, draws: int, limit: int) 
 
     start = Totals.empty(sampler.dtype), zeros_of(sampler.template, draws)
     totals, kept = jax.lax.while_loop(goes_on, fill, start)
-    failed = ~valid | totals.violates(log_bound) | (totals.accepted < draws)
-    return _result(sampler, spoil(kept, failed), totals, log_bound, valid, False)
+    failed = totals.violates(log_bound) | (totals.accepted < draws)
+    return spoiled(_result(sampler, kept, totals, log_bound, valid, False), failed)

@@ -15,7 +15,7 @@ import numpy as np
 
 from jaxmcmc.core.arrays import PyTree, default_float, is_float, is_traced, size_of, take
 from jaxmcmc.core.backend import on_cpu
-from jaxmcmc.core.inputs import as_data, nan_in, precision, stage_density, under_trace
+from jaxmcmc.core.inputs import as_data, precision, stage_density, under_trace
 from jaxmcmc.core.random import SAMPLING, Seed, Stream, chain_seeds, seed_of
 from jaxmcmc.core.struct import Struct, static
 from jaxmcmc.dist.law import Law, as_law
@@ -129,19 +129,3 @@ def _in_precision(template: PyTree, dtype: np.dtype) -> PyTree:
 
 
 _batch = jax.jit(ImportanceSampler.batch, static_argnums=1)
-
-
-def spoil(draws: PyTree, failed: Any) -> PyTree:
-    """A traced run cannot raise, so it makes its draws NaN, or -1 if they are integers."""
-    return jax.tree.map(
-        lambda x: jnp.where(
-            failed, jnp.array(jnp.nan if is_float(x.dtype) else -1).astype(x.dtype), x
-        ),
-        draws,
-    )
-
-
-def blame_data(data: PyTree) -> str:
-    """A sentence to add to an error, if a NaN in the data may be its cause."""
-    name = nan_in(as_data(data))
-    return f" There is a NaN in {name}." if name else ""

@@ -8,24 +8,18 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxmcmc.core.arrays import PyTree, bytes_of, namespace, take
+from jaxmcmc.core.arrays import PyTree, bytes_of, namespace
 from jaxmcmc.core.errors import checked_call
 from jaxmcmc.core.inputs import count, require_memory
 from jaxmcmc.core.random import STARTING, Seed
 from jaxmcmc.core.struct import Struct, is_valid, static
 from jaxmcmc.diagnostics import pareto_k
-from jaxmcmc.importance.sampler import (
-    MAX_PROPOSALS,
-    ImportanceSampler,
-    blame_data,
-    prepare,
-    spoil,
-)
-from jaxmcmc.importance.tails import missing_mass, tail_problems
+from jaxmcmc.importance.findings import WeightFindings, check, spoiled
+from jaxmcmc.importance.sampler import MAX_PROPOSALS, ImportanceSampler, prepare
+from jaxmcmc.importance.tails import missing_mass
 from jaxmcmc.importance.weights import normalise, resample, shuffled, usable
-from jaxmcmc.results.particles import Findings, Particles, fault_problems
+from jaxmcmc.results.particles import Particles
 from jaxmcmc.results.problems import Problem, warn
-from jaxmcmc.tracing.indexing import require_indices_in_range
 
 _MAX_PARETO_K = 0.5
 """Above it the weights' variance is infinite."""
@@ -34,16 +28,9 @@ _ROUND, _ROUND_SHARE = 2**20, 4
 """The most proposals whose weights are held at once: in all, or else for each draw."""
 
 
-class SIRFindings(Findings):
-    ess: Any
-    """How many independent draws the weighted proposals are worth."""
+class SIRFindings(WeightFindings):
     log_weights: Any
     """One for each proposal; in a run of over a million, for the first round of them."""
-    nan: Any
-    infinite: Any
-    """How many log weights were NaN, and +inf. Both count as zero weights."""
-    missing: Any
-    """The target's share where one proposal would outweigh all that were drawn."""
     proposals: int = static()
 
     figures = ("log_evidence", "log_weights", "ess", "pareto_k")
@@ -61,16 +48,10 @@ class SIRFindings(Findings):
         )
 
     def problems(self, draws: int) -> Iterator[Problem]:
-        nan, infinite, proposals = self.nan, self.infinite, self.proposals
+        proposals = self.proposals
+        yield from self.weight_problems(proposals, "proposals")
         if not self.ess:
-            yield Problem(
-                "no_weight",
-                f"None of the {proposals:,} proposals has a valid weight: {nan:,} are NaN, "
-                f"{infinite:,} infinite and the rest zero. Check the density, and use a proposal "
-                "that covers the target.",
-            )
             return
-        yield from fault_problems(nan, infinite, proposals)
         # An infinite k with a large ESS is a few slightly heavier proposals among many ties.
         if self.pareto_k > _MAX_PARETO_K and (self.pareto_k < np.inf or self.ess < proposals / 2):
             yield Problem(
@@ -79,7 +60,6 @@ class SIRFindings(Findings):
                 f"should be under {_MAX_PARETO_K}. The draws and the evidence may miss part of the "
                 "target. Use a proposal with heavier tails, or one closer to the target.",
             )
-        yield from tail_problems(self.missing)
         enough = np.clip(draws, 100, 400)
         if round(self.ess) < enough:
             yield Problem(
@@ -120,9 +100,7 @@ def sir(
             return _traced(sampler, proposals, draws)
         require_memory(draws * (bytes_of(sampler.template) + 240), "Ask for fewer draws.")
         result = _sir(sampler, proposals, draws, np.True_)
-        if not result.ess:
-            raise ValueError(result.problems[-1] + blame_data(data))
-        require_indices_in_range(sampler.density, take(result.draws, 0))
+        check(result, sampler.density, data)
     warn(result.problems)
     return result
 
@@ -177,17 +155,12 @@ def _sir(sampler: ImportanceSampler, proposals: int, draws: int, valid: Any) -> 
         starts = np.arange(size, proposals, size, dtype=np.int32)
         pool = jax.lax.scan(lambda pool, start: (absorb(pool, start)[0], None), pool, starts)[0]
     values = sampler.over(ImportanceSampler.draw, pool.picked[xp.asarray(shuffled(seed, draws))])
-    log_evidence, ess = pool.log_total - math.log(proposals), pool.ess
+    # Where one proposal would outweigh all the others, none can be expected.
     missing = missing_mass(sampler, values, pool.log_total, proposals // 4)
-    return Particles(
-        values,
-        SIRFindings(log_evidence, valid, ess, first, pool.nan, pool.infinite, missing, proposals),
-    )
+    figures = pool.ess, pool.nan, pool.infinite, missing, first, proposals
+    return Particles(values, SIRFindings(pool.log_total - math.log(proposals), valid, *figures))
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
 def _traced(sampler: ImportanceSampler, proposals: int, draws: int) -> Particles:
-    result = _sir(sampler, proposals, draws, is_valid(sampler.law))
-    return result.replace(
-        draws=spoil(result.draws, (result.ess == 0) | ~result.findings.valid_proposal)
-    )
+    return spoiled(_sir(sampler, proposals, draws, is_valid(sampler.law)))

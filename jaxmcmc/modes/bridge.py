@@ -76,8 +76,14 @@ def optimal_bridge(at_first: Any, at_second: Any, guess: Any, families: Any) -> 
             step = xp.log(terms[0].sum() / terms[1].sum()) / xp.maximum(slope, 1)
             first, second, guess = first * xp.exp(-step), second * xp.exp(-step), guess + step
         first, second = (x / x.sum() - 1 / len(x) for x in terms)
-    pooled = xp.bincount(families, second, **({} if xp is np else {"length": len(second)}))
     variance = (first**2).sum() + xp.maximum(
-        (second**2).sum(), (pooled**2).sum().astype(first.dtype)
+        (second**2).sum(), (by_family(second, families) ** 2).sum()
     )
     return guess, variance + len(first) ** -2.0  # for what is too rare to have been drawn
+
+
+def by_family(terms: Any, families: Any) -> Any:
+    """The sum of each family's terms. There may be as many families as terms."""
+    if namespace((terms, families)) is np:
+        return np.bincount(families, terms, len(terms)).astype(terms.dtype)
+    return jax.ops.segment_sum(terms, families, len(terms))

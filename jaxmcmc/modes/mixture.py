@@ -14,7 +14,7 @@ import numpy as np
 from jax import lax
 
 from jaxmcmc.core.arrays import PyTree, is_float, repeat, select, take
-from jaxmcmc.core.random import Seed, stream_in_loop
+from jaxmcmc.core.random import Stream
 from jaxmcmc.core.struct import Struct
 from jaxmcmc.core.target import Target
 from jaxmcmc.hmc.metric import Metric
@@ -110,36 +110,27 @@ class Mixture(Struct):
 
         return lax.fori_loop(0, self.count, add, jnp.full_like(x[0], -jnp.inf))
 
-    def jump(self, target: Target, seed: Seed, value: PyTree, tries: int) -> Jump:
+    def jump(self, target: Target, stream: Stream, value: PyTree, tries: int) -> Jump:
         """Independence Metropolis steps, which are exact however poor the mixture is."""
         log_shares = jax.nn.log_softmax(_FLATTENING * self.modes.log_mass)
+        noise = stream.uniform((3, tries)), stream.normal((tries, target.size + 1))
+        (picks, kinds, tosses), normals = lax.optimization_barrier(noise)
+
+        def place(index: jax.Array, state: PyTree) -> PyTree:
+            rows, left = state  # the last mode to place a row is the one that uses up its pick
+            own = jax.vmap(take(self.modes, index).propose)(kinds, normals)
+            return jnp.where(left[:, None] >= 0, own, rows), left - jnp.exp(log_shares[index])
+
         start = target.unconstrain(value)
+        proposals = lax.fori_loop(0, self.count, place, (repeat(start, tries), picks))[0]
+        rows = jnp.concatenate([start[None], proposals])
+        points = jax.vmap(target.evaluate)(rows)
+        log_proposals = jax.vmap(lambda x: self._mixed(log_shares, Mode.log_proposal, x))(rows)
+        log_weights = lax.optimization_barrier(points.logdensity - log_proposals)
 
-        # The first turn only weighs the start, so that the density is compiled once.
-        def turn(current: _Current, index: jax.Array) -> tuple[_Current, jax.Array]:
-            stream = stream_in_loop(seed, index, target.dtype)
-            noise = stream.uniform((3,)), stream.normal((target.size + 1,))
-            (pick, kind, toss), normals = lax.optimization_barrier(noise)
-
-            def place(mode: jax.Array, state: PyTree) -> PyTree:
-                x, left = state  # the last mode to place x is the one that uses up `pick`
-                x = jnp.where(left >= 0, take(self.modes, mode).propose(kind, normals), x)
-                return x, left - jnp.exp(log_shares[mode])
-
-            x = lax.fori_loop(0, jnp.where(index > 0, self.count, 0), place, (start, pick))[0]
-            point = target.evaluate(x)
-            log_weight = point.logdensity - self._mixed(log_shares, Mode.log_proposal, x)
-            accepted = (jnp.log(toss) < log_weight - current.log_weight) & (log_weight < jnp.inf)
-            proposed = _Current(x, point.lp, log_weight, index > 0)
-            return select((index == 0) | accepted, proposed, current), log_weight
-
-        first = _Current(start, start[0], start[0], jnp.asarray(False))
-        (x, lp, _, moved), log_weights = lax.scan(turn, first, jnp.arange(tries + 1))
-        return Jump(select(moved, target.constrain(x)[0], value), lp, moved, log_weights)
-
-
-class _Current(NamedTuple):
-    x: jax.Array
-    lp: jax.Array
-    log_weight: jax.Array
-    moved: jax.Array
+        chosen, current, log_tosses = jnp.int32(0), log_weights[0], jnp.log(tosses)
+        for index, (log_toss, proposed) in enumerate(zip(log_tosses, log_weights[1:]), 1):
+            accepted = (log_toss < proposed - current) & (proposed < jnp.inf)
+            chosen, current = select(accepted, (index, proposed), (chosen, current))
+        x, lp = take((rows, points.lp), chosen)
+        return Jump(select(chosen > 0, target.constrain(x)[0], value), lp, chosen > 0, log_weights)

@@ -31,7 +31,7 @@ from jaxmcmc.tracing.batching import in_batches
 _MOST_RUNGS = 1000
 _JUMP_TRIES = 3
 _RTOL, _ATOL = 1e-5, 1e-3
-"""They allow for the rounding of a log density that another program computed, perhaps in float32."""
+"""For the rounding of a log density that another program computed, perhaps in float32."""
 
 
 class Tempering(NaturalKernel):
@@ -162,7 +162,7 @@ class Tempering(NaturalKernel):
 
         cold, lp, across = take(values, -1), lps[-1], take(Bridge.empty(1, target.dtype), 0)
         if ladder.mixture is not None:
-            cold, lp, _, log_weights = ladder.mixture.jump(target, stream.fork(), cold, _JUMP_TRIES)
+            cold, lp, _, log_weights = ladder.mixture.jump(target, stream, cold, _JUMP_TRIES)
             across = Bridge.of(log_weights[1:], log_weights[0])
             values = jax.tree.map(lambda x, last: x.at[-1].set(last), values, cold)
         along = Bridge.of((gaps * log_ratios[:-1])[:, None], gaps * log_ratios[1:])
