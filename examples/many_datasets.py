@@ -24,7 +24,8 @@ def main(datasets=50):
     counts = np.random.default_rng(0).poisson(rates[:, None], (datasets, 20))
     keys = jax.random.split(jax.random.key(0), datasets)
 
-    results = jax.jit(jax.vmap(fit))(keys, counts)  # draws are shaped (data set, chain, draw)
+    # On a GPU, use jax.vmap(fit) instead. Either way draws are shaped (data set, chain, draw).
+    results = jax.lax.map(lambda each: fit(*each), (keys, counts))
 
     means = np.mean(results.draws, axis=(1, 2))
     exact = (2 + counts.sum(axis=1)) / (1 + counts.shape[1])

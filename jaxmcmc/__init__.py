@@ -12,6 +12,7 @@ from jaxmcmc.gibbs.conjugate import Conjugate
 from jaxmcmc.gibbs.discrete import Enumerate, IntegerWalk
 from jaxmcmc.gibbs.sweep import Gibbs
 from jaxmcmc.hmc.auto import Auto
+from jaxmcmc.hmc.base import GradientKernel
 from jaxmcmc.hmc.hmc import HMC, MALA
 from jaxmcmc.hmc.nuts import NUTS
 from jaxmcmc.importance.rejection import rejection
@@ -21,9 +22,9 @@ from jaxmcmc.kernels.ensemble import Ensemble
 from jaxmcmc.kernels.metropolis import Independence, MetropolisHastings
 from jaxmcmc.kernels.slice import EllipticalSlice, Slice
 from jaxmcmc.kernels.walk import RandomWalk
+from jaxmcmc.results.load import load
 from jaxmcmc.results.problems import SamplingWarning
 from jaxmcmc.results.result import Result
-from jaxmcmc.results.storage.results import load
 from jaxmcmc.sampling.planner import plan
 from jaxmcmc.sampling.run import run
 from jaxmcmc.sampling.sample import sample
@@ -43,6 +44,7 @@ __all__ = [
     "Ensemble",
     "Enumerate",
     "Gibbs",
+    "GradientKernel",
     "Independence",
     "Info",
     "IntegerWalk",

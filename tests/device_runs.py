@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 import jaxmcmc as mc
-from jaxmcmc.sampling import programs
+from jaxmcmc.sampling import programs, rounds
 
 DATA = {"mean": np.array([1.0, -2.0]), "unused": np.nan, "key": None}
 
@@ -49,10 +49,13 @@ def one_process(folder):
     result, data = many_devices.main(["--chains", "257"])
     found["example"] = result.draws, data, [problem.kind for problem in result.problems]
     found["stepping"] = [
-        getattr(built, "apart", built)[0]._compiled.result().as_text()
+        (built.program if isinstance(built, programs.Stepping) else built)
+        ._compiled.result()
+        .as_text()
         for each in programs._cache.values()
         if each.layout
-        for built in each._built.values()
+        for key, built in each._built.items()
+        if key[0] in ("stepping", rounds._explore)
     ]
     walk(mc.RandomWalk(), draws=1000, checkpoint=folder / "run.mcmc")
     found["resumed"] = walk(mc.RandomWalk(), checkpoint=folder / "run.mcmc").draws

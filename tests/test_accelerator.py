@@ -12,7 +12,7 @@ import jaxmcmc as mc
 from jaxmcmc import dist
 from jaxmcmc.hmc.metric import DENSE_LIMIT
 from jaxmcmc.sampling import programs
-from jaxmcmc.sampling.runner import Runner
+from jaxmcmc.sampling.host import Host
 
 KEY = jax.random.key(0)
 PRECISION = np.float32([[2, -1, 0], [-1, 2, -1], [0, -1, 2]])
@@ -99,7 +99,7 @@ def test_sample_lowers_for_cuda(name, monkeypatch):
 
     monkeypatch.setattr(jax.stages.Traced, "lower", lower_for_cuda)
     monkeypatch.setattr(jax.stages.Lowered, "compile", lambda *arguments: None)
-    monkeypatch.setattr(Runner, "run", stop)  # every program has been built by then
+    monkeypatch.setattr(Host, "run", stop)  # every program has been built by then
     with pytest.raises(StopIteration):
         mc.sample(KEY, **JOBS[name], chains=4096, dtype=np.float32)
     assert len(texts) >= 2 and any("dot_general" in text for text in texts)

@@ -12,7 +12,7 @@ from scipy import stats
 
 import jaxmcmc as mc
 from jaxmcmc import constraints
-from jaxmcmc.hmc import moves
+from jaxmcmc.hmc import auto
 
 KEY = jax.random.key(0)
 ZEROS, ONES = np.zeros(SIZE), np.ones(SIZE)
@@ -161,6 +161,12 @@ def test_the_funnel_is_never_wrong_and_quiet(seed, expect):
         expect(result.draws[..., 0] < -3, 0.1587)
 
 
+def test_a_mild_funnel_is_right(expect):
+    """Its neck is a third as long, so here a problem is no excuse."""
+    result = vector("funnel", ONES, shape=(2.0, 0.0), draws=4000)
+    expect(result.draws[..., 0] < -1, 0.1587), expect(result.draws[..., 0] ** 2, 1)
+
+
 def last_chain_in_second_mode(log_mass, width, seed):
     starts = np.random.default_rng(seed).normal(size=(4, SIZE))
     starts[3] = width * (starts[3] + 100 * np.eye(SIZE)[0])
@@ -289,31 +295,31 @@ def invariance(name, exact, tuned, kernel=None, **settings):
 
 @pytest.fixture
 def too_coarse():
-    """For the funnel, under a unit metric: most trajectories in the neck need several retries."""
-    return retuned(vector("normal", ZEROS), step_size=1.0, repeats=1, leaps=0)
+    """For the funnel, under a unit metric: most trajectories in the neck need refining."""
+    return retuned(vector("normal", ZEROS), step_size=1.0, repeats=1, independence_rate=0)
 
 
-def test_retries_are_exact(too_coarse):
+def test_refinement_is_exact(too_coarse):
     assert invariance("funnel", laws.draw_funnel, too_coarse, chains=30_000)
 
 
-def test_retries_without_their_check_are_caught(too_coarse, monkeypatch):
+def test_refinement_without_its_check_is_caught(too_coarse, monkeypatch):
     class Unchecked(mc.Auto):
         """A class of its own, so that it shares no compiled program with the sound kernel."""
 
-    travel = moves.travel
-    monkeypatch.setattr(moves, "travel", lambda *a: travel(*a).replace(reversible=jnp.array(True)))
-    tuned = too_coarse.replace(tuning=too_coarse.tuning.replace(kernel="Unchecked"))
+    refine = auto.refine
+    monkeypatch.setattr(auto, "refine", lambda *a: refine(*a)._replace(reversible=jnp.array(True)))
+    tuned = too_coarse.replace(tuning=too_coarse.tuning.replace(kernel={"Unchecked": None}))
     report = invariance("funnel", laws.draw_funnel, tuned, Unchecked(), chains=30_000)
     assert max(map(abs, report.scores.values())) > 2 * report.limit
 
 
-def test_leaps_brief_trajectories_and_retries_are_exact_between_walls():
+def test_proposals_brief_trajectories_and_refinement_are_exact_between_walls():
     def exact(key):
         z = jax.random.normal(key, (SIZE,))
         return z.at[:3].set(abs(z[:3]))
 
-    tuned = retuned(vector("walls", ONES), step_size=1.5, repeats=2, leaps=1, brief=0.3)
+    tuned = retuned(vector("walls", ONES), step_size=1.5, repeats=2, independence_rate=1, brief=0.3)
     assert invariance("walls", exact, tuned, chains=50_000, steps=5)
 
 
@@ -334,7 +340,7 @@ def test_a_low_rank_metric_is_learnt_and_is_exact(expect):
     result = mc.sample(KEY, logdensity, np.zeros(size))
     assert "rank-" in result.method
     expect((result.draws @ basis / stretch) ** 2, 1)
-    tuned = retuned(result, repeats=1, leaps=1)
+    tuned = retuned(result, repeats=1, independence_rate=1)
     assert mc.testing.invariance(
         KEY, logdensity, exact, mc.Auto(), tuned=tuned, chains=10_000, steps=3
     )

@@ -1,6 +1,8 @@
 import importlib
 from pathlib import Path
 
+import jax
+import jax.numpy as jnp
 import matplotlib.pyplot as plt
 import numpy as np
 import pytest
@@ -79,3 +81,24 @@ def test_own_kernel(example):
     assert_mean(result.draws["rate"], 2)
     assert_mean((result.draws["rate"] - 2) ** 2, 0.01)
     assert result.acceptance_rate.mean() == pytest.approx(0.3, abs=0.06)
+
+
+def test_microcanonical(example, expect):
+    model = example("microcanonical")
+    result = model.main()
+    steps = np.diff(result.draws, prepend=0) / np.geomspace(100, 0.01, 10)
+    expect(steps, 0), expect(steps**2, 1)
+    assert result.method.startswith("Microcanonical: a dense metric")
+    assert result.stats["n_steps"].mean() < 10 and 0.7 < result.acceptance_rate.mean() < 0.95
+
+    def gamma(key):
+        return jax.random.gamma(key, 3.0, (3,))
+
+    assert mc.testing.invariance(
+        jax.random.key(0),
+        lambda x: jnp.sum(2 * jnp.log(x) - x),
+        gamma,
+        model.Microcanonical(step_size=0.6),
+        constraints=mc.constraints.positive,
+        chains=20_000,
+    )

@@ -107,7 +107,7 @@ KERNELS = {
     ),
 }
 
-SLOW = {"MALA", "HMC", "NUTS", "Auto"}
+SLOW = {"MALA", "HMC", "NUTS"}
 
 
 @pytest.mark.parametrize(

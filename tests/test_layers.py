@@ -1,48 +1,46 @@
-"""Imports point one way: each folder or module uses only those in the layers beneath it."""
+"""The package's structure: no import circle, and one home each for jaxprs and for hardware."""
 
 import ast
+import graphlib
+import re
 from pathlib import Path
 
-PACKAGE = Path(__file__).parents[1] / "jaxmcmc"
-
-# From the bottom up. Those that share a layer know nothing of each other.
-LAYERS = [
-    "names version",
-    "core",
-    "constraints diagnostics dist hamiltonian lanes",
-    "adaptation analysis plots problems summary targets",
-    "kernels result",
-    "importance planning storage",
-    "drivers modes",
-    "ecosystem tempering testing",
-    "__init__",
-]
-UPWARD = {
-    ("core/target.py", "constraints"),  # which needs only core's Struct
-    # Conveniences, which import when they are called.
-    ("core/kernel.py", "drivers"),
-    ("result.py", "storage"),
-    ("result.py", "ecosystem"),
+ROOT = Path(__file__).parents[1]
+SOURCES = {
+    ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(
+        ".__init__"
+    ): path.read_text("utf-8")
+    for path in ROOT.glob("jaxmcmc/**/*.py")
 }
 
 
-def imported(path):
-    for node in ast.walk(ast.parse(path.read_text("utf-8"))):
-        if isinstance(node, ast.Import | ast.ImportFrom):
-            assert not getattr(node, "level", 0), f"{path} has a relative import"
-            prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
-            names = (f"{prefix}{alias.name}".split(".") for alias in node.names)
-            yield from (name[1] for name in names if name[0] == "jaxmcmc")
+def imported(source):
+    """Lazy imports and those inside functions count too."""
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert not node.level, "imports are absolute"
+            names = (f"{node.module}.{alias.name}" for alias in node.names)
+            yield from (name if name in SOURCES else node.module for name in names)
 
 
-def test_imports_point_down():
-    level = {part: i for i, layer in enumerate(LAYERS) for part in layer.split()}
-    upward = set()
-    for path in PACKAGE.rglob("*.py"):
-        file = path.relative_to(PACKAGE)
-        own = file.parts[0].removesuffix(".py")
-        assert own in level, f"Give {own} a layer"
-        upward |= {
-            (file.as_posix(), p) for p in imported(path) if p != own and level[p] >= level[own]
-        }
-    assert upward == UPWARD
+def test_no_import_circle():
+    graph = {name: SOURCES.keys() & set(imported(source)) for name, source in SOURCES.items()}
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(SOURCES)
+
+
+def users_of(pattern):
+    return {name for name, source in SOURCES.items() if re.search(pattern, source)}
+
+
+def test_one_file_reads_jaxprs():
+    assert users_of(r"\.(eqns|invars|outvars|constvars)\b") == {"jaxmcmc.tracing.jaxpr"}
+
+
+def test_one_file_asks_for_the_kind_of_device():
+    assert users_of(r"on_cpu\(|default_backend|\.platform\b") == {"jaxmcmc.core.backend"}
+
+
+def test_only_jaxs_public_modules_are_imported():
+    assert not users_of(r"jax\._src")

@@ -16,7 +16,7 @@ import pytest
 import jaxmcmc as mc
 from jaxmcmc.core import inputs
 from jaxmcmc.results.storage import checkpoint, file, tables
-from jaxmcmc.sampling import crew, goal, legs, stepper, stores
+from jaxmcmc.sampling import compiling, goal, stepper, stores, threads
 
 KEY = jax.random.key(0)
 WALK, FIXED = mc.RandomWalk(), mc.RandomWalk(scale=1.5)
@@ -49,10 +49,10 @@ def path(tmp_path):
 
 @pytest.fixture
 def save_often(monkeypatch):
-    """Legs and buffers of a few rows, each of which is saved."""
+    """Segments and buffers of a few rows, each of which is saved."""
     monkeypatch.setattr(checkpoint, "_LONGEST_WAIT", 0)
     monkeypatch.setattr(stores, "BUFFER_BYTES", 3700)
-    monkeypatch.setattr(stepper, "CHUNK_SECONDS", 0)
+    monkeypatch.setattr(compiling, "CHUNK_SECONDS", 0)
     monkeypatch.setattr(os, "fsync", lambda descriptor: None)
 
 
@@ -330,7 +330,7 @@ def press_ctrl_c(monkeypatch, after):
             os.kill(os.getpid(), signal.SIGINT)
         return chunk(*arguments)
 
-    monkeypatch.setattr(legs, "CHUNK_SECONDS", 0)  # a step at a time
+    monkeypatch.setattr(compiling, "CHUNK_SECONDS", 0)  # a step at a time
     monkeypatch.setattr(stepper.Stepper, "chunk", pressed)
 
 
@@ -339,7 +339,7 @@ def press_ctrl_c(monkeypatch, after):
 def test_ctrl_c_returns_the_draws_so_far(cores, saved, path, monkeypatch):
     job = {"draws": 20_000, "checkpoint": path if saved else None}
     with monkeypatch.context() as patch:
-        patch.setattr(crew, "cores", lambda: cores)
+        patch.setattr(threads, "cores", lambda: cores)
         press_ctrl_c(patch, after=100)
         with pytest.warns(mc.SamplingWarning, match="interrupted"):
             result = sample(**job)

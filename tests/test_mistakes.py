@@ -181,6 +181,8 @@ MISTAKES = {
     "propose must give": lambda: hastings(lambda key, x: (x, 0.0), symmetric=True),
     "log_proposal must return": lambda: hastings(lambda key, x: x, lambda to, start: None),
     r"sample\(key\) and log_prob": lambda: sample(kernel=mc.Independence(stats.norm())),
+    "10,000,000 chains would take.*fewer chains": lambda: sample(init=np.zeros(1000), chains=10**7),
+    "cannot run under jax.disable_jit": lambda: jax.disable_jit()(sample)(),
     "returns a pair": lambda: step(step(WALK.bind(normal).init(KEY, 0.0))),
     "several chains": lambda: step(sample(draws=5000).state),
 }

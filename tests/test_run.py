@@ -123,3 +123,33 @@ def test_a_float32_position_stays_float32_in_float64_mode(x64):
     bounds = {"x": constraints.interval(-9, 9)}
     result = jax.eval_shape(lambda: mc.run(KEY, mixed, start, MIXED, data=1.0, constraints=bounds))
     assert {x.dtype for x in result.draws.values()} == {np.dtype(np.float32)}
+
+
+def test_draws_have_no_derivative_but_functions_of_stopped_draws_do():
+    def draws(centre):
+        return mc.run(KEY, normal, 0.0, FIXED, data=(centre, 1.0), draws=4000).draws
+
+    with pytest.raises(TypeError, match="stop_gradient"):
+        jax.grad(lambda centre: draws(centre).mean())(1.0)
+    assert np.isnan(jax.jvp(lambda centre: draws(centre).mean(), (1.0,), (1.0,))[1])
+
+    def surrogate(centre):  # its gradient is the covariance of x and the score, which is 1
+        x = jax.lax.stop_gradient(draws(centre))
+        return jnp.mean((x - x.mean()) * normal(x, (centre, 1.0)))
+
+    assert jax.grad(surrogate)(1.0) == pytest.approx(1, abs=0.1)
+
+
+SHIFT = 0.0
+
+
+def test_a_global_in_a_users_kernel_is_seen(monkeypatch):
+    class Drift(mc.Kernel):
+        def move(self, target, key, point, tuning):
+            return target.evaluate(point.x + SHIFT), mc.Info(None, {}, {})
+
+    for shift in 1.0, 4.0:
+        monkeypatch.setitem(globals(), "SHIFT", shift)
+        assert np.all(mc.run(KEY, jnp.sin, 0.0, Drift(), warmup=0, draws=1).draws == shift)
+        sampler = Drift().bind(jnp.sin)
+        assert sampler.step(KEY, sampler.init(KEY, 0.0))[0].position == shift

@@ -2,6 +2,7 @@
 
 import dataclasses
 import gc
+import os
 import pickle
 import subprocess
 import sys
@@ -16,8 +17,9 @@ import pandas as pd
 import pytest
 
 import jaxmcmc as mc
+from jaxmcmc.core import backend
 from jaxmcmc.core.arrays import template_of
-from jaxmcmc.sampling import crew
+from jaxmcmc.sampling import threads
 from jaxmcmc.tracing.staging import stage
 
 KEY = jax.random.key(0)
@@ -42,10 +44,10 @@ def assert_same(a, b):
 
 @pytest.mark.parametrize("chains", [4, 35])
 def test_threads_and_the_progress_bar_change_no_bit(chains, monkeypatch, capsys):
-    monkeypatch.setattr(crew, "cores", lambda: 1)
+    monkeypatch.setattr(threads, "cores", lambda: 1)
     quiet = sample(chains=chains, draws=3000, progress=False)
     assert not capsys.readouterr().err
-    monkeypatch.setattr(crew, "cores", lambda: 3)
+    monkeypatch.setattr(threads, "cores", lambda: 3)
     assert_same(quiet, sample(chains=chains, draws=3000, progress=True))
     assert "100%" in capsys.readouterr().err
     assert len(np.unique(quiet.draws[:, -1, 0])) == chains
@@ -346,3 +348,11 @@ def test_nested_positions_with_dotted_names(expect):
     expect(x.rest["v"][0], 3), expect(x.rest["scale"], 1)
     assert set(result.block_acceptance) == {"pair.low", "pair.high,rest.scale", "rest.v"}
     assert "pair.low[1, 2]" in str(result.summary())
+
+
+@pytest.mark.parametrize("chains", [128, 1000, 4096])
+@pytest.mark.parametrize("ragged", [False, True])
+def test_a_large_machine_has_work_for_every_core(chains, ragged, monkeypatch):
+    monkeypatch.setattr(os, "process_cpu_count", lambda: 64)
+    width = backend.group_width(backend.Cost(10, 10, 300, ragged, True), chains)
+    assert 64 <= -(-chains // width) <= 128

@@ -1,12 +1,13 @@
 """Small array helpers that work on the host and under a trace."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmcmc.core.backend import on_cpu
+from jaxmcmc.core.backend import policy
 
 PyTree = Any
 
@@ -46,6 +47,11 @@ def zeros_of(template: PyTree, *leading: int) -> PyTree:
     return jax.tree.map(lambda x: jnp.zeros((*leading, *x.shape), x.dtype), template)
 
 
+def stacked(template: PyTree, *leading: int) -> PyTree:
+    """The template with further leading axes."""
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct((*leading, *x.shape), x.dtype), template)
+
+
 def size_of(tree: PyTree) -> int:
     return sum(leaf.size for leaf in jax.tree.leaves(tree))
 
@@ -70,15 +76,29 @@ def select(condition: Any, chosen: PyTree, otherwise: PyTree) -> PyTree:
 
 def branch(condition: Any, chosen: PyTree, otherwise: PyTree) -> PyTree:
     """`select` for a scalar. On a CPU, outside `vmap`, a real branch that can be predicted."""
-    if not on_cpu():
+    if not is_traced(condition):
+        return chosen if condition else otherwise
+    if not policy().branches:
         return select(condition, chosen, otherwise)
     first, second = (lambda a, _: jax.lax.optimization_barrier(a)), (lambda _, b: b)
     return jax.lax.cond(condition, first, second, chosen, otherwise)
 
 
-def matmul(a: Any, b: Any) -> jax.Array:
-    """A product at full precision: by default, GPUs round float32 inputs to 10 bits.
+def cond[T](condition: Any, if_true: Callable[[], T], if_false: Callable[[], T]) -> T:
+    """`lax.cond`, or on the host an `if`."""
+    if is_traced(condition):
+        return jax.lax.cond(condition, if_true, if_false)
+    return if_true() if condition else if_false()
 
-    A CPU does not, and asking it for precision only picks slower code.
-    """
-    return jnp.matmul(a, b, precision=None if on_cpu() else "highest")
+
+def when[T](condition: jax.Array, update: Callable[[T], T], state: T) -> T:
+    """`update(state)` if the condition holds. Unlike a branch, this loop of at most one turn is
+    skipped under `vmap` too, if no member of the batch needs it."""
+    return jax.lax.fori_loop(0, condition.astype(np.int32), lambda _, old: update(old), state)
+
+
+def matmul(a: Any, b: Any) -> Any:
+    """A product at full precision."""
+    if isinstance(a, np.ndarray) and isinstance(b, np.ndarray):
+        return a @ b
+    return jnp.matmul(a, b, precision=policy().matmul_precision)

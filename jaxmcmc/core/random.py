@@ -18,7 +18,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
 from jaxmcmc.core.arrays import namespace
-from jaxmcmc.core.backend import on_cpu
+from jaxmcmc.core.backend import policy
 
 Seed = tuple[Any, Any]
 """Two uint32 arrays of one shape."""
@@ -71,6 +71,10 @@ def chain_seeds(seed: Seed, purpose: np.uint32, chains: int) -> Seed:
     return threefry((seed[0][None], seed[1][None]), purpose, index)
 
 
+def key_template() -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct((), jax.random.key_dtype("threefry2x32"))
+
+
 def key_of(seed: Seed) -> jax.Array:
     return jax.random.wrap_key_data(jnp.stack(seed, axis=-1), impl="threefry2x32")
 
@@ -115,9 +119,9 @@ class Stream:
 
     def _fill(self, convert: Callable[[Seed, np.dtype], jax.Array], shape: Shape) -> jax.Array:
         """A CPU makes 16 numbers several times sooner than 11, since they fill its vectors."""
-        size, vector = int(math.prod(shape)), 64 // self.dtype.itemsize
+        size, vector = int(math.prod(shape)), policy().vector_bytes // self.dtype.itemsize or 1
         spare = -size % min(vector, 1 << (size - 1).bit_length())
-        if not spare or size > 256 or not on_cpu():
+        if not spare or size > 256:
             return convert(self.seed(shape), self.dtype)
         padded = padding.bind(convert(self.seed((size + spare,)), self.dtype))
         self._used -= spare

@@ -1,6 +1,5 @@
 """Frozen dataclasses that are pytrees and check their own values."""
 
-import copy
 import dataclasses
 from collections.abc import Iterator
 from typing import Any, Self, dataclass_transform
@@ -60,8 +59,8 @@ class Struct:
         """A copy with some fields changed."""
         if unknown := changes.keys() - vars(self).keys():
             raise TypeError(f"{type(self).__name__} has no field {min(unknown)!r}")
-        changed = copy.copy(self)
-        vars(changed).update(changes)
+        changed = object.__new__(type(self))
+        vars(changed).update(vars(self), **changes)
         return changed
 
     def __replace__(self, /, **changes: Any) -> Self:

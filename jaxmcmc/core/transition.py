@@ -27,6 +27,8 @@ class Info(Struct):
     """Small values that are stored beside each kept draw."""
     blocks: dict[str, Info] | None = None
     """For a Gibbs sweep, the same for each block."""
+    feedback: Any = None
+    """What the kernel's warm-up reads of the step, if `accepted` is not enough."""
 
 
 class WarmupSchedule(Struct):
@@ -198,12 +200,42 @@ class Tuner(Struct):
         """After `pool`, the chain whose point each chain goes on from; None for its own."""
         return None
 
-    def settled(self, shared: PyTree) -> jax.Array:
-        return jnp.asarray(False)
+    def settled(self, shared: PyTree) -> Any:
+        return False
 
     def finish(self, target: Target, shared: PyTree) -> PyTree:
         """The tuning to sample with."""
         return shared
+
+
+class MoveTuner(Tuner):
+    """A warm-up that, after a burn-in, needs only the kernel's own moves and NumPy.
+
+    So `sample` compiles one program for warm-up and sampling, and pools on the host. `start`,
+    `scratch`, `pool` and `finish` must take NumPy arrays as well as traced ones.
+    """
+
+    def burning_in(self, shared: PyTree) -> Any:
+        """Whether the next round is one of `burn_in`."""
+        raise NotImplementedError
+
+    def burn_in(
+        self, target: Target, noise: PyTree, point: Point, shared: PyTree, scratch: PyTree
+    ) -> tuple[Point, Info, PyTree, PyTree]:
+        """`explore`, for such a round."""
+        raise NotImplementedError
+
+    def current(self, shared: PyTree) -> PyTree:
+        """The tuning of the next round's moves."""
+        raise NotImplementedError
+
+    def observe(self, point: Point, info: Info) -> tuple[Any, ...]:
+        """What `pool` sees of a move, beginning with `point.x`."""
+        raise NotImplementedError
+
+    def idle_until(self, shared: PyTree) -> Any:
+        """The step before which `pool` changes nothing, so that rounds can be run together."""
+        raise NotImplementedError
 
 
 def accept(

@@ -39,14 +39,14 @@ class Normal(Distribution):
     def noise(self, stream: Stream, shape: Shape) -> PyTree:
         return stream.normal(shape)
 
-    def colour(self, white: jax.Array) -> jax.Array:
+    def unwhiten(self, white: jax.Array) -> jax.Array:
         return self.scale * white
 
     def whiten(self, x: Any) -> jax.Array:
         return (x - self.loc) / self.scale
 
     def draw(self, noise: PyTree) -> jax.Array:
-        return self.loc + self.colour(noise)
+        return self.loc + self.unwhiten(noise)
 
     def log_prob(self, x: Any) -> jax.Array:
         return -jnp.square(self.whiten(x)) / 2 - jnp.log(self.scale) - _LOG_ROOT_TWO_PI
@@ -68,7 +68,7 @@ class FactoredNormal(Normal):
     def requirements(self) -> Requirements:
         yield is_finite(self.loc), "loc must be finite"
 
-    def colour(self, white: jax.Array) -> jax.Array:
+    def unwhiten(self, white: jax.Array) -> jax.Array:
         return _times(self.scale, white)
 
     def whiten(self, x: Any) -> jax.Array:

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxmcmc.core.arrays import PyTree, is_traced, take, template_of
 from jaxmcmc.core.inputs import as_data, as_position
@@ -13,10 +14,11 @@ from jaxmcmc.core.random import SAMPLING, WARMING, Seed, Stream, chain_seeds, se
 from jaxmcmc.core.state import State
 from jaxmcmc.core.struct import is_valid
 from jaxmcmc.core.transition import Info, Transition
+from jaxmcmc.engine.begin import StartCheck, begin_chains, require_sound_starts
 from jaxmcmc.engine.job import Job, make_job
-from jaxmcmc.engine.phases import Schedule, make_schedule, warm_up
-from jaxmcmc.engine.starts import Footing, begin, fit_points, fit_tuning, require_footing
-from jaxmcmc.results.storage.trees import has_records
+from jaxmcmc.engine.prepare import prepare
+from jaxmcmc.engine.schedule import Schedule, make_schedule
+from jaxmcmc.engine.warmup import warm_up
 from jaxmcmc.tracing.sharding import shardwise
 
 
@@ -36,12 +38,11 @@ class Sampler:
 
     def init(self, key: jax.Array, position: PyTree) -> State:
         """An untuned state at `position`."""
-        seed_of(key)
-        return self._locate(position, None, None)
+        return self._locate(seed_of(key), as_position(position))
 
     def refresh(self, state: State) -> State:
         """`state` with its cached values recomputed: after new data, an edit, or `mc.load`."""
-        return self._locate(_one_chain(state).position, state.tuning, state.point)
+        return self._locate((np.uint32(0), np.uint32(0)), _one_chain(state))
 
     def warmup(self, key: jax.Array, state: State, steps: int | None = None) -> State:
         """Tune on this one chain, for `steps` or the kernel's default number of steps."""
@@ -52,15 +53,11 @@ class Sampler:
         """One transition, with the tuning held fixed."""
         return _step(self._job(_one_chain(state).position), seed_of(key), state)
 
-    def _locate(self, position: PyTree, tuning: PyTree, earlier: PyTree) -> State:
-        position = as_position(position)
-        job = self._job(position)
-        position = job.conform(position)
-        if has_records(tuning):  # it was loaded from a file
-            tuning, _ = fit_tuning(job, tuning)
-        state, footing = _begin(job, position, tuning, fit_points(job, earlier))
-        if not is_traced(footing):
-            require_footing(job, take(footing, None), take(position, None), self.data)
+    def _locate(self, seed: Seed, init: Any) -> State:
+        _, job, starts, _ = prepare(seed, self._job, init, chains=1)
+        state, check = _begin(job, starts.positions, starts.tuning, starts.earlier)
+        if not is_traced(check):
+            require_sound_starts(job, check, starts.positions, self.data)
         return state
 
     def _job(self, position: PyTree) -> Job:
@@ -87,10 +84,13 @@ def _one_chain(state: Any) -> State:
 
 @jax.jit
 @shardwise
-def _begin(job: Job, position: PyTree, tuning: PyTree, earlier: PyTree) -> tuple[State, Footing]:
-    point, footing = begin(job, position, earlier)
+def _begin(
+    job: Job, positions: PyTree, tuning: PyTree, earlier: PyTree
+) -> tuple[State, StartCheck]:
+    points, check = begin_chains(job, positions, earlier)
     tuning = job.kernel.init(job.target) if tuning is None else tuning
-    return State(position, point, tuning, footing.sound & is_valid(job)), footing
+    position, point, sound = take((positions, points, check.sound), 0)
+    return State(position, point, tuning, sound & is_valid(job)), check
 
 
 @functools.partial(jax.jit, static_argnums=1)

@@ -1,6 +1,6 @@
 """A kernel and a target, checked and fitted to each other."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import jax
@@ -9,11 +9,13 @@ import numpy as np
 
 from jaxmcmc.constraints import Constraint, Integer, real
 from jaxmcmc.core.arrays import PyTree, default_float, default_int, is_float, is_traced, namespace
+from jaxmcmc.core.backend import Cost
 from jaxmcmc.core.inputs import stage_density
 from jaxmcmc.core.names import named_leaves
-from jaxmcmc.core.struct import Struct
+from jaxmcmc.core.struct import Struct, static
 from jaxmcmc.core.target import Leaf, Part, Target
 from jaxmcmc.core.transition import Transition, Tuner, require_kernel
+from jaxmcmc.engine.behaviour import behaviour_of
 from jaxmcmc.tracing.staging import Staged, stage, traces_in
 
 
@@ -29,6 +31,8 @@ class Job(Struct):
     kernel: Transition
     target: Target
     keep: Staged | None = None
+    behaviour: Hashable = static(default=None)
+    """What the user's own kernels compute today: like a density, they may read a global."""
 
     @property
     def tuner(self) -> Tuner | None:
@@ -48,9 +52,15 @@ class Job(Struct):
         return any(kernel.ragged for kernel in self.kernels)
 
     @property
-    def work(self) -> int:
-        """Roughly how many numbers one step computes."""
-        return self.target.size + sum(t.work for t in traces_in((self.kernel, self.target)))
+    def cost(self) -> Cost:
+        size, traces = self.target.size, traces_in((self.kernel, self.target))
+        return Cost(
+            size,
+            largest=max(1, size, *(trace.largest for trace in traces)),
+            work=size + sum(trace.work for trace in traces),
+            ragged=self.ragged,
+            in_step=all(kernel.in_step or not kernel.ragged for kernel in self.kernels),
+        )
 
     @property
     def evaluations(self) -> int:
@@ -104,9 +114,8 @@ def make_job(
     for name, setting in named_leaves(kernel):
         if not isinstance(setting, int | float | np.generic | np.ndarray | jax.Array):
             raise TypeError(f"The kernel's field {name!r} is not a number. Declare it mc.static().")
-    if keep is None:
-        return Job(kernel, target)
-    return Job(kernel, target, stage(keep, target.template, name="keep"))
+    kept = None if keep is None else stage(keep, target.template, name="keep")
+    return Job(kernel, target, kept, behaviour_of(kernel, target))
 
 
 def bare_target(template: PyTree, constraints: PyTree, dtype: np.dtype | None) -> Target:

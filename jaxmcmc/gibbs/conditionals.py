@@ -5,11 +5,11 @@ from typing import Any
 import jax
 
 from jaxmcmc.core.arrays import PyTree, select
-from jaxmcmc.core.random import Stream
+from jaxmcmc.core.random import Stream, key_template
 from jaxmcmc.core.struct import is_valid
 from jaxmcmc.core.target import Point, Target, conform, is_whole
 from jaxmcmc.core.transition import Info, cast, integer_leaves
-from jaxmcmc.dist.law import Law, as_law, key_template
+from jaxmcmc.dist.product import Product, as_product
 from jaxmcmc.kernels.base import Kernel, NaturalKernel
 from jaxmcmc.tracing.staging import stage
 
@@ -46,13 +46,13 @@ class Conditional(Exact):
     def prepare(self, target: Target, data: PyTree) -> Kernel:
         name = f"the Conditional for {target.label}"
 
-        def law(result: Any) -> Law:
+        def law(result: Any) -> Product:
             if isinstance(result, jax.Array):
                 raise TypeError(
                     f"What {name} returns must be a distribution, such as mc.dist.Normal(0, 1), "
                     "not an array. To return the drawn value itself, use Draw."
                 )
-            return as_law(result, target.template, f"What {name} returns")
+            return as_product(result, target.template, f"What {name} returns")
 
         return Conditional(stage(self.fn, target.position_template, name=name, data=data, then=law))
 

@@ -65,13 +65,13 @@ class Conjugate(Direct):
     def check(self, target: Target) -> None:
         Kernel.check(self, target)
         family, constraints = self._family(target), [c for _, c in target.moving_leaves]
-        name = f"Conjugate({family.law.__name__})"
+        name = f"Conjugate({family.distribution.__name__})"
         simplex = len(constraints) == 1 and isinstance(constraints[0], Simplex)
-        if family.law is dist.Dirichlet and not simplex:
+        if family.distribution is dist.Dirichlet and not simplex:
             raise ValueError(f"{name} needs one leaf, declared a simplex; got {target.label}.")
-        if family.law is not dist.Dirichlet and target.size != math.prod(_shape(target)):
+        if family.distribution is not dist.Dirichlet and target.size != math.prod(_shape(target)):
             raise ValueError(f"{name} cannot keep {target.label} within its constraint.")
-        if family.law is dist.MultivariateNormal and target.size > MOST_CORRELATED:
+        if family.distribution is dist.MultivariateNormal and target.size > MOST_CORRELATED:
             raise ValueError(
                 f"{name} factorises a dense matrix, so it takes at most {MOST_CORRELATED:,} "
                 f"elements, and {target.label} has {target.size:,}. Use mc.Auto()."
@@ -108,7 +108,7 @@ class Conjugate(Direct):
             draw: PyTree = stream.normal(shape)
         else:
             draw = gamma_noise(stream, shape)
-            draw = (draw, gamma_noise(stream, shape)) if family.law is dist.Beta else draw
+            draw = (draw, gamma_noise(stream, shape)) if family.distribution is dist.Beta else draw
         if self._is_proved(target):
             return draw
         choices = shape if self._moves_elements_apart(target) else ()
@@ -130,7 +130,7 @@ class Conjugate(Direct):
         self, target: Target, noise: PyTree, point: Point, bracket: Bracket
     ) -> tuple[Point, Info]:
         (draw, log_uniform, direction, seed), apart = noise, self._moves_elements_apart(target)
-        dense = self._family(target).law is dist.MultivariateNormal
+        dense = self._family(target).distribution is dist.MultivariateNormal
         low = (bracket.low + bracket.high) / 2 if dense else bracket.low
         law = self._read(target, low, bracket.high)
 
@@ -178,7 +178,9 @@ class Conjugate(Direct):
                 return jax.jvp(lambda x: self._shares(target, x), (x,), (by * jnp.ones_like(x),))[1]
             return by * jax.grad(lp)(x)
 
-        return family.read(lp if family.law is dist.MultivariateNormal else gradient, low, high)
+        return family.read(
+            lp if family.distribution is dist.MultivariateNormal else gradient, low, high
+        )
 
     def _shares(self, target: Target, x: jax.Array) -> jax.Array:
         values = jax.tree.leaves(_unpack(target, x))
@@ -192,7 +194,10 @@ class Conjugate(Direct):
         return family.support == self.support and terms is not None and terms <= family.terms
 
     def _moves_elements_apart(self, target: Target) -> bool:
-        scalar_family = self._family(target).law not in (dist.MultivariateNormal, dist.Dirichlet)
+        scalar_family = self._family(target).distribution not in (
+            dist.MultivariateNormal,
+            dist.Dirichlet,
+        )
         return scalar_family and self.support is not None and self._proof(target).independent
 
     def _family(self, target: Target) -> Family:
@@ -209,7 +214,7 @@ class Conjugate(Direct):
         return FAMILIES[dist.MultivariateNormal if law is dist.Normal and coupled else law]
 
     def _shape(self, target: Target) -> Shape:
-        dense = self._family(target).law is dist.MultivariateNormal
+        dense = self._family(target).distribution is dist.MultivariateNormal
         return (target.size,) if dense else _shape(target)
 
     def _pack(self, target: Target, value: PyTree) -> jax.Array:
@@ -229,7 +234,7 @@ def proved_family(
     terms = prove(target, support, premises).terms if support else None
     for family in FAMILIES.values():
         if terms and family.support == support and family.needs <= terms <= family.terms:
-            return family.law
+            return family.distribution
     return None
 
 

@@ -20,7 +20,7 @@ Gradient = Callable[..., jax.Array]
 class Family(NamedTuple):
     """One whose parameters follow from the gradient of the log density at two points."""
 
-    law: type
+    distribution: type
     support: str
     terms: frozenset[Term]
     """What its log density is a linear combination of."""
@@ -77,12 +77,12 @@ def _dirichlet(gradient: Gradient, low: jax.Array, high: jax.Array) -> dist.Diri
     return dist.Dirichlet(1 + at_y - c * y)
 
 
-def _family(law: type, support: str, terms: set[Term], needs: set[Term], read: Any) -> Family:
-    return Family(law, support, frozenset({0, *terms}), frozenset(needs), read)
+def _family(kind: type, support: str, terms: set[Term], needs: set[Term], read: Any) -> Family:
+    return Family(kind, support, frozenset({0, *terms}), frozenset(needs), read)
 
 
 FAMILIES = {
-    family.law: family
+    family.distribution: family
     for family in (
         _family(dist.Normal, "real", {1, 2}, {2}, _normal),
         _family(dist.MultivariateNormal, "real", {1, 2, CROSS}, {2}, _multivariate),

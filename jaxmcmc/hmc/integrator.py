@@ -49,23 +49,22 @@ class Leapfrog(NamedTuple):
         return IntegratorState(point, momentum, self._force(point), matmul(momentum, momentum) / 2)
 
     def step(
-        self, phase: IntegratorState, stride: Coefficients
+        self, state: IntegratorState, coefficients: Coefficients
     ) -> tuple[IntegratorState, jax.Array]:
-        """The next phase, and the gain in log density that the two forces account for."""
-        halfway = phase.momentum + stride.kick * phase.force
-        x = phase.point.x + self.metric.unwhiten(stride.drift * halfway)
-        point = self.target.evaluate(x, gradient=phase.point.gradient is not None)
+        """The next state, and the work: the gain in log density that the forces account for."""
+        drift, kick = coefficients
+        halfway = state.momentum + kick * state.force
+        x = state.point.x + self.metric.unwhiten(drift * halfway)
+        point = self.target.evaluate(x, gradient=state.point.gradient is not None)
         force = self._force(point)
-        momentum = halfway + stride.kick * force
-        work = stride.drift / 2 * matmul(halfway, phase.force + force)
+        momentum = halfway + kick * force
+        work = drift / 2 * matmul(halfway, state.force + force)
         return IntegratorState(point, momentum, force, matmul(momentum, momentum) / 2), work
 
     def _force(self, point: Point) -> jax.Array:
-        return (
-            jnp.zeros_like(point.x)
-            if point.gradient is None
-            else self.metric.whiten_gradient(finite_gradient(point))
-        )
+        if point.gradient is None:
+            return jnp.zeros_like(point.x)
+        return self.metric.whiten_gradient(finite_gradient(point))
 
 
 def finite_gradient(point: Point) -> jax.Array:

@@ -4,9 +4,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from jaxmcmc.core.arrays import matmul
-from jaxmcmc.core.backend import on_cpu
+from jaxmcmc.core.arrays import matmul, namespace
+from jaxmcmc.core.backend import policy
 from jaxmcmc.core.struct import Struct
 
 DENSE_LIMIT = 64
@@ -19,27 +20,28 @@ RANK = 32
 class Metric(Struct):
     """x = scale * (S z), where the symmetric S multiplies each row of `basis` by its `stretch`."""
 
-    scale: jax.Array
-    basis: jax.Array
-    stretch: jax.Array
-    matrix: jax.Array | None
+    scale: Any
+    basis: Any
+    stretch: Any
+    matrix: Any
     """S itself, if the basis is complete."""
-    rank: jax.Array
+    rank: Any
     """How many rows, from the first, have a stretch other than 1."""
 
     @classmethod
-    def of(cls, scale: jax.Array, basis: jax.Array, stretch: jax.Array) -> Metric:
-        rank = jnp.sum(stretch != 1, dtype=jnp.int32)
+    def of(cls, scale: Any, basis: Any, stretch: Any) -> Metric:
+        xp = namespace((scale, basis, stretch))
+        rank = xp.sum(stretch != 1, dtype=np.int32)
         if len(basis) == len(scale):
             return cls(scale, basis, stretch, matmul(basis.T * stretch, basis), rank)
-        order = jnp.argsort(stretch == 1)
+        order = xp.argsort(stretch == 1, stable=True)
         return cls(scale, basis[order], stretch[order], None, rank)
 
     @classmethod
-    def identity(cls, size: int, dtype: Any) -> Metric:
-        basis = jnp.eye(size if size <= DENSE_LIMIT else RANK, size, dtype=dtype)
+    def identity(cls, size: int, dtype: Any, xp: Any = jnp) -> Metric:
+        basis = xp.eye(size if size <= DENSE_LIMIT else RANK, size, dtype=dtype)
         matrix = basis if size <= DENSE_LIMIT else None
-        return cls(jnp.ones(size, dtype), basis, jnp.ones(len(basis), dtype), matrix, jnp.int32(0))
+        return cls(xp.ones(size, dtype), basis, xp.ones(len(basis), dtype), matrix, np.int32(0))
 
     def unwhiten(self, z: jax.Array) -> jax.Array:
         """From a whitened displacement to one in x."""
@@ -65,7 +67,7 @@ class Metric(Struct):
     def _mix(self, z: jax.Array) -> jax.Array:
         if self.matrix is not None:
             return matmul(self.matrix, z)
-        if not on_cpu():
+        if not policy().branches:
             return z + matmul((self.stretch - 1) * matmul(self.basis, z), self.basis)
 
         # Row by row skips the unused rows, and avoids XLA's slow code for thin products.
@@ -79,7 +81,7 @@ class Metric(Struct):
 class DiagonalMetric(Struct):
     """A metric that is only ever diagonal."""
 
-    scale: jax.Array
+    scale: Any
 
     def unwhiten(self, z: jax.Array) -> jax.Array:
         return self.scale * z

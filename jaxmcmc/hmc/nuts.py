@@ -1,7 +1,7 @@
 """The No-U-Turn sampler: multinomial, with the U-turn checks across subtrees."""
 
 import functools
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,8 +14,10 @@ from jaxmcmc.core.random import Seed, Stream
 from jaxmcmc.core.struct import Struct, static
 from jaxmcmc.core.target import Point, Target
 from jaxmcmc.core.transition import Info
-from jaxmcmc.hmc.hmc import GradientKernel
+from jaxmcmc.hmc.base import GradientKernel
 from jaxmcmc.hmc.integrator import DIVERGENCE, Coefficients, IntegratorState, Leapfrog
+from jaxmcmc.hmc.trajectory import UNSTABLE, info_of
+from jaxmcmc.hmc.tuning import Feedback, Tuning
 
 
 class NUTS(GradientKernel):
@@ -32,27 +34,29 @@ class NUTS(GradientKernel):
     def noise(self, target: Target, stream: Stream, tuning: PyTree) -> Seed:
         return stream.fork()
 
-    def move(self, target: Target, noise: Seed, point: Point, tuning: PyTree) -> tuple[Point, Info]:
-        tuning = self.resolve(target, tuning)
-        dynamics = Leapfrog(target, tuning.metric)
-        start = dynamics.start(point, Stream(noise, 0, target.dtype).normal((target.size,)))
-        tree = _grow(dynamics, noise, start, tuning.step_size, int(self.max_depth))
-        accepted = tree.acceptance / tree.steps.astype(target.dtype)
-        faults = {
-            "diverging": tree.diverging,
-            "nan": jnp.isnan(tree.last_lp) & ~tree.diverging,
-            "infinite": (tree.last_lp == jnp.inf) & ~tree.diverging,
-            "max_depth": ~tree.stopped,
-        }
-        stats = {
-            "acceptance_rate": accepted,
-            "diverging": tree.diverging,
-            "energy": tree.chosen.energy,
-            "n_steps": tree.steps,
-            "reached_max_treedepth": ~tree.stopped,
-            "tree_depth": tree.depth,
-        }
-        return tree.chosen.point, Info(accepted, faults, stats)
+    def transition(
+        self, target: Target, noise: Seed, point: Point, tuning: Tuning
+    ) -> tuple[Point, Info]:
+        leapfrog = Leapfrog(target, tuning.metric)
+        start = leapfrog.start(point, Stream(noise, 0, target.dtype).normal((target.size,)))
+        tree = _grow(leapfrog, noise, start, tuning.step_size, int(self.max_depth))
+        steps, sound = tree.steps.astype(target.dtype), ~tree.diverging
+        walled = ~jnp.isfinite(tree.last_lp) & sound
+        feedback = Feedback(
+            trajectories=1,
+            acceptance=tree.acceptance / steps,
+            smooth_acceptance=(tree.acceptance + walled) / steps,
+            unstable=tree.worst_error > UNSTABLE,
+            diverging=tree.diverging,
+            evaluations=steps,
+            accepted=tree.acceptance / steps,
+            nan=jnp.isnan(tree.last_lp) & sound,
+            infinite=(tree.last_lp == jnp.inf) & sound,
+        )
+        info = info_of(tree.chosen.point, tree.chosen.energy, feedback.pack(target.dtype))
+        stats = {"reached_max_treedepth": ~tree.stopped, "tree_depth": tree.depth}
+        faults = info.faults | {"max_depth": ~tree.stopped}
+        return tree.chosen.point, info.replace(faults=faults, stats=info.stats | stats)
 
 
 class Choice(Struct):
@@ -75,13 +79,30 @@ class Tree(Struct):
     depth: jax.Array
     steps: jax.Array
     acceptance: jax.Array
+    worst_error: jax.Array
     last_lp: jax.Array
     diverging: jax.Array
     stopped: jax.Array
 
 
+class _Half(NamedTuple):
+    """A doubling in progress."""
+
+    tree: Tree
+    choice: Choice
+    broken: jax.Array
+    """Whether the new half diverged or turned within itself, and so is not to be drawn from."""
+
+
+class _Subtree(NamedTuple):
+    depth: jax.Array
+    total: jax.Array
+    """Of its momenta."""
+    turned: jax.Array
+
+
 def _grow(
-    dynamics: Leapfrog, seed: Seed, start: IntegratorState, size: jax.Array, max_depth: int
+    leapfrog: Leapfrog, seed: Seed, start: IntegratorState, size: jax.Array, max_depth: int
 ) -> Tree:
     dtype = size.dtype
 
@@ -95,16 +116,17 @@ def _grow(
         near, far = select(forward == tree.forward, (tree.near, tree.far), (tree.far, tree.near))
         ends = jnp.stack([far.momentum, near.momentum])[None]
         spans = lax.dynamic_update_slice_in_dim(tree.spans, ends, tree.depth, 0)
-        stride = Coefficients.leapfrog(jnp.where(forward, size, -size))
+        coefficients = Coefficients.leapfrog(jnp.where(forward, size, -size))
         leaves = jnp.int32(1) << tree.depth
 
-        def add_leaf(state: tuple[Tree, Choice, jax.Array]) -> Any:
-            tree, choice, _ = state
-            leaf, _ = dynamics.step(tree.near, stride)
+        def add_leaf(half: _Half) -> _Half:
+            tree, choice, _ = half
+            leaf, _ = leapfrog.step(tree.near, coefficients)
             error = leaf.energy - start.energy
             inside = jnp.isfinite(leaf.point.logdensity)
             # At a wall the density cannot say whether the dynamics blew up, but the speed can.
-            diverging = ~(jnp.where(inside, error, leaf.kinetic - tree.near.kinetic) < DIVERGENCE)
+            error = jnp.where(inside, error, leaf.kinetic - tree.near.kinetic)
+            diverging = ~(error < DIVERGENCE)
             log_weight = jnp.where(inside & ~diverging, -error, -jnp.inf)
             total = jnp.logaddexp(choice.log_weight, log_weight)
             takes = uniforms(tree, 1)[0] < jnp.exp(log_weight - total)
@@ -122,18 +144,19 @@ def _grow(
                 spans=spans,
                 steps=tree.steps + 1,
                 acceptance=tree.acceptance + jnp.exp(jnp.minimum(log_weight, 0)),
+                worst_error=jnp.fmax(tree.worst_error, jnp.where(inside | diverging, error, 0)),
                 last_lp=leaf.point.lp,
                 diverging=diverging,
                 stopped=broken | (turned_at == tree.depth),
             )
-            return tree, choice, broken
+            return _Half(tree, choice, broken)
 
-        def unfinished(state: tuple[Tree, Choice, jax.Array]) -> jax.Array:
-            return ~state[0].stopped & (state[0].steps < 2 * leaves - 1)
+        def unfinished(half: _Half) -> jax.Array:
+            return ~half.tree.stopped & (half.tree.steps < 2 * leaves - 1)
 
         old = tree.chosen
         tree = tree.replace(near=near, far=far, forward=forward, spans=spans)
-        first = (tree, old.replace(log_weight=jnp.asarray(-jnp.inf, dtype)), tree.stopped)
+        first = _Half(tree, old.replace(log_weight=jnp.asarray(-jnp.inf, dtype)), tree.stopped)
         tree, new, broken = lax.while_loop(unfinished, add_leaf, first)
         # Favouring the new half moves the chain farther, and is still exact.
         takes = ~broken & (uniform < jnp.exp(new.log_weight - old.log_weight))
@@ -145,7 +168,7 @@ def _grow(
     zero, none, no = jnp.zeros((), dtype), jnp.int32(0), jnp.asarray(False)
     spans = lax.empty((max_depth + 1, 3, len(start.momentum)), dtype)
     chosen = Choice(start.point, start.energy, zero)
-    tree = Tree(start, start, no, spans, chosen, none, none, zero, zero, no, no)
+    tree = Tree(start, start, no, spans, chosen, none, none, zero, zero, zero, no, no)
     return lax.while_loop(lambda tree: ~tree.stopped & (tree.depth < max_depth), double, tree)
 
 
@@ -162,10 +185,10 @@ def _merge(
         return jnp.where(depth == 1, previous, spans[depth - 1, 0])
 
     def join_all(_: int, state: PyTree) -> PyTree:
-        spans = state[0]
+        spans, _ = state
 
-        def join(state: PyTree) -> PyTree:
-            depth, total, _ = state
+        def join(subtree: _Subtree) -> _Subtree:
+            depth, total, _ = subtree
             (earlier_first, earlier_last, earlier_total), first = (
                 spans[depth],
                 first_of(spans, depth),
@@ -176,13 +199,13 @@ def _merge(
                 (earlier_first, first, earlier_total + first),
                 (earlier_last, latest, total + earlier_last),
             )
-            return depth + 1, whole, turned
+            return _Subtree(depth + 1, whole, turned)
 
-        def completes(state: PyTree) -> jax.Array:
-            return ((number >> state[0]) & 1 == 1) & ~state[-1]
+        def completes(subtree: _Subtree) -> jax.Array:
+            return ((number >> subtree.depth) & 1 == 1) & ~subtree.turned
 
         depth, total, turned = lax.while_loop(
-            completes, join, (jnp.int32(1), previous + latest, opposed)
+            completes, join, _Subtree(jnp.int32(1), previous + latest, opposed)
         )
         span = lax.optimization_barrier((first_of(spans, depth), latest, total))
         for row, momentum in enumerate(span):

@@ -1,14 +1,14 @@
-"""Trajectories of a set duration that retry with smaller steps where the density is stiff.
+"""Trajectories of a set length, and step-size refinement where the density is stiff.
 
 A trajectory is *unstable* if its energy ranges over more than a tolerance, and the forces alone
-say so too: a jump or a wall in the density is no reason to take smaller steps. An unstable
-trajectory is run again with steps a third as long. The first stable one is proposed, and it is
+say so too: a jump or a wall in the density is no reason to take smaller steps. Refinement runs an
+unstable trajectory again with steps a third as long. The first stable one is proposed, and it is
 valid only if every coarser one would be unstable from its end too. Then the reverse move picks
-the same steps, so the chain stays exact.
+the same steps, so the chain stays exact (as in Bou-Rabee, Carpenter, Kleppe and Marsden).
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,121 +16,163 @@ import numpy as np
 from jax import lax
 
 from jaxmcmc.core.arrays import branch
-from jaxmcmc.core.struct import Struct
+from jaxmcmc.core.target import Point
+from jaxmcmc.core.transition import Info, accept
 from jaxmcmc.hmc.integrator import DIVERGENCE, Coefficients, IntegratorState, Leapfrog
+from jaxmcmc.hmc.tuning import Feedback
 
-REFINEMENT = 3
-_TOLERANCE = 3.0
+MAX_LEAPFROGS = 1024
+"""In one trajectory, however fine its steps."""
+
+REFINEMENT, MAX_REFINEMENTS = 3, 4
+
+UNSTABLE = 3.0
+"""An energy error that leaves a trajectory a 5% chance."""
+
 _SUSPICION = 4.0  # the forces need account for only this fraction of an error, inverted
 
 
-class Path(Struct):
-    """A trajectory so far. Errors come in pairs: in the energy, and as the forces see it."""
+class Trajectory(NamedTuple):
+    """Errors come in pairs: in the energy, and as the forces see it."""
 
     end: IntegratorState
     steps: jax.Array
     work: jax.Array
     lowest: jax.Array
     highest: jax.Array
-    unstable: jax.Array
+    stopped: jax.Array
+    """Whether the errors ranged over more than the tolerance."""
+
+    @classmethod
+    def at(cls, start: IntegratorState) -> Trajectory:
+        zeros = jnp.zeros(2, start.kinetic.dtype)
+        return cls(start, jnp.int32(0), zeros[0], zeros, zeros, jnp.asarray(False))
+
+    @property
+    def energy_range(self) -> jax.Array:
+        return jnp.min(self.highest - self.lowest)
 
     def errors(self, start: IntegratorState) -> jax.Array:
-        gain = self.end.kinetic - start.kinetic
-        errors = jnp.stack(
-            [
-                gain - (self.end.point.logdensity - start.point.logdensity),
-                _SUSPICION * (gain - self.work),
-            ]
-        )
+        heating = self.end.kinetic - start.kinetic
+        gain = self.end.point.logdensity - start.point.logdensity
+        errors = jnp.stack([heating - gain, _SUSPICION * (heating - self.work)])
         return jnp.where(jnp.isfinite(errors), errors, jnp.inf)
 
 
-class Outcome(Struct):
-    path: Path
+def integrate(
+    leapfrog: Leapfrog,
+    start: IntegratorState,
+    coefficients: Coefficients,
+    steps: Any,
+    tolerance: Any = DIVERGENCE,
+) -> Trajectory:
+    """Stops early if the errors pass the tolerance, or the path leaves the support."""
+
+    def going(path: Trajectory) -> jax.Array:
+        return (path.steps < steps) & ~path.stopped & jnp.isfinite(path.end.point.logdensity)
+
+    def extend(path: Trajectory) -> Trajectory:
+        end, work = leapfrog.step(path.end, coefficients)
+        path = path._replace(end=end, steps=path.steps + 1, work=path.work + work)
+        errors = path.errors(start)
+        path = path._replace(
+            lowest=jnp.minimum(path.lowest, errors), highest=jnp.maximum(path.highest, errors)
+        )
+        return path._replace(stopped=path.energy_range > tolerance)
+
+    return lax.while_loop(going, extend, Trajectory.at(start))
+
+
+class Refined(NamedTuple):
+    path: Trajectory
     reversible: jax.Array
     level: jax.Array
     """How many times the steps were refined."""
     evaluations: jax.Array
-    first_errors: jax.Array
-    """Of the coarsest trajectory."""
+    coarse_errors: jax.Array
+    """At the tuned step size."""
 
 
-def integrate(
-    dynamics: Leapfrog,
+class _Search(NamedTuple):
+    best: Refined
+    level: jax.Array
+    checking: jax.Array
+    """Whether it is now trying the coarser steps from the far end."""
+    going: jax.Array
+
+
+def refine(
+    leapfrog: Leapfrog,
     start: IntegratorState,
-    stride: Coefficients,
+    coefficients: Callable[[Any], Coefficients],
+    step_size: Any,
     steps: Any,
-    tolerance: Any,
-    forgive: Callable[[IntegratorState], Any],
-) -> Path:
-    """Stops early if the path turns unstable or leaves the support."""
-
-    def going(path: Path) -> jax.Array:
-        return (path.steps < steps) & ~path.unstable & jnp.isfinite(path.end.point.logdensity)
-
-    def extend(path: Path) -> Path:
-        end, work = dynamics.step(path.end, stride)
-        path = path.replace(end=end, steps=path.steps + 1, work=path.work + work)
-        errors = path.errors(start)
-        lowest, highest = jnp.minimum(path.lowest, errors), jnp.maximum(path.highest, errors)
-        unstable = jnp.min(highest - lowest) > tolerance + forgive(end)
-        return path.replace(lowest=lowest, highest=highest, unstable=unstable)
-
-    return lax.while_loop(going, extend, _unstarted(start))
-
-
-def _unstarted(start: IntegratorState) -> Path:
-    zeros = jnp.zeros(2, start.kinetic.dtype)
-    return Path(start, jnp.int32(0), zeros[0], zeros, zeros, jnp.asarray(False))
-
-
-def travel(
-    dynamics: Leapfrog,
-    start: IntegratorState,
-    stride_of: Callable[[Any], Coefficients],
-    size: Any,
-    steps: Any,
-    retries: Any,
+    most: Any,
     log_uniform: jax.Array,
-    forgive: Callable[[IntegratorState], Any] = lambda end: 0,
-) -> Outcome:
-    """Propose the end of `steps` steps of `size`, refined up to `retries` times.
+) -> Refined:
+    """A trajectory of `steps` steps, refined at `most` so many times.
 
     `log_uniform` is that of the accept step to come: a doomed proposal is not worth checking.
-    `forgive(end)` is the energy error to overlook, which only warm-up may make nonzero.
     """
 
     # One loop makes the trials and the checks, so that the density is compiled once.
-    def attempt(state: tuple[Outcome, jax.Array, jax.Array, jax.Array]) -> Any:
-        outcome, level, checking, _ = state
-        end = outcome.path.end
-        origin = branch(checking, end.replace(momentum=-end.momentum), start)
-        finer = jnp.asarray(REFINEMENT ** np.arange(8, dtype=np.int32))[level]
-        tolerance = jnp.where(level < retries, _TOLERANCE, DIVERGENCE)
+    def attempt(search: _Search) -> _Search:
+        best, level, checking, _ = search
+        end = best.path.end
+        factor = jnp.asarray(REFINEMENT ** np.arange(MAX_REFINEMENTS + 1, dtype=np.int32))[level]
         path = integrate(
-            dynamics,
-            origin,
-            stride_of(size / finer.astype(size.dtype)),
-            steps * finer,
-            tolerance,
-            forgive,
+            leapfrog,
+            branch(checking, end.replace(momentum=-end.momentum), start),
+            coefficients(step_size / factor.astype(step_size.dtype)),
+            jnp.minimum(steps * factor, MAX_LEAPFROGS),
+            jnp.where(level < most, UNSTABLE, DIVERGENCE),
         )
-        errors = path.errors(start)
-        evaluations = outcome.evaluations + path.steps
-        first_errors = jnp.where(
-            (level == 0) & ~checking,
-            jnp.where(path.unstable, jnp.inf, errors),
-            outcome.first_errors,
-        )
-        tried = Outcome(path, jnp.asarray(True), level, evaluations, first_errors)
-        checked = outcome.replace(reversible=path.unstable, evaluations=evaluations)
-        again = path.unstable & (level + 1 < jnp.where(checking, outcome.level, retries + 1))
-        hopeful = ~path.unstable & (log_uniform < forgive(path.end) - errors[0])
-        check = ~checking & (level > 0) & hopeful
-        following = jnp.where(check, 0, level + 1)
-        return branch(checking, checked, tried), following, checking | check, again | check
+        errors, evaluations = path.errors(start), best.evaluations + path.steps
+        coarse = jnp.where(level == 0, jnp.where(path.stopped, jnp.inf, errors), best.coarse_errors)
+        tried = Refined(path, jnp.asarray(True), level, evaluations, coarse)
+        checked = best._replace(reversible=path.stopped, evaluations=evaluations)
+        again = path.stopped & (level + 1 < jnp.where(checking, best.level, most + 1))
+        check = ~checking & (level > 0) & ~path.stopped & (log_uniform < -errors[0])
+        best = branch(checking, checked, tried)
+        return _Search(best, jnp.where(check, 0, level + 1), checking | check, again | check)
 
-    zero, no = jnp.int32(0), jnp.asarray(False)
-    path = _unstarted(start)
-    first = (Outcome(path, no, zero, zero, path.lowest), zero, no, ~no)
-    return lax.while_loop(lambda state: state[-1], attempt, first)[0]
+    zero, no, path = jnp.int32(0), jnp.asarray(False), Trajectory.at(start)
+    first = _Search(Refined(path, no, zero, zero, path.lowest), zero, no, ~no)
+    return lax.while_loop(lambda search: search.going, attempt, first).best
+
+
+def accept_end(
+    log_uniform: jax.Array, point: Point, path: Trajectory, log_correction: Any, errors: jax.Array
+) -> tuple[Point, Feedback]:
+    """The Metropolis choice between `point` and the path's end. `errors` are for the warm-up."""
+    correction = jnp.where(path.stopped, -jnp.inf, log_correction)
+    moved, info = accept(log_uniform, point, path.end.point, correction)
+    # At equilibrium 2 / (1 + exp|error|) has the acceptance probability's mean, and less noise.
+    acceptance, smooth = 2 * jax.nn.sigmoid(-jnp.stack([abs(errors[0]), jnp.min(abs(errors))]))
+    return moved, Feedback(
+        trajectories=1,
+        acceptance=acceptance,
+        smooth_acceptance=smooth,
+        diverging=path.stopped,
+        evaluations=path.steps,
+        accepted=info.accepted,
+        # A divergence may overflow far from the draws, which is no fault of the density.
+        nan=info.faults["nan"] & ~path.stopped,
+        infinite=info.faults["infinite"] & ~path.stopped,
+    )
+
+
+def info_of(point: Point, energy: jax.Array, packed: jax.Array) -> Info:
+    """Of a step that ended at `point`, from its packed `Feedback`."""
+    feedback = Feedback(*packed)
+    rate, diverging = feedback.accepted / feedback.trajectories, feedback.diverging > 0
+    faults = {"diverging": diverging, "nan": feedback.nan > 0, "infinite": feedback.infinite > 0}
+    if point.gradient is not None:
+        faults["nan_gradient"] = ~jnp.isfinite(point.gradient).all()
+    stats = {
+        "acceptance_rate": rate,
+        "diverging": diverging,
+        "energy": energy,
+        "n_steps": feedback.evaluations.astype(jnp.int32),
+    }
+    return Info(rate, faults, stats, feedback=packed)

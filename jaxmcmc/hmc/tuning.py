@@ -1,85 +1,75 @@
-"""What warm-up learns for a gradient kernel."""
+"""What warm-up learns for a gradient kernel, and what it learns it from."""
 
 import math
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from jaxmcmc.core.report import Reporter
-from jaxmcmc.core.struct import Struct, static
+from jaxmcmc.core.struct import Struct
 from jaxmcmc.core.target import Target
 from jaxmcmc.hmc.metric import Metric
 
-MAX_STEPS = 1024
-"""In one trajectory, before any retry."""
-
-RETRIES = 4
-
 
 class Tuning(Struct):
-    """Lengths are in whitened units. All but the first four fields are the default sampler's."""
+    """Lengths are in whitened units, where a standard normal's period is 2 pi."""
 
     metric: Metric
-    step_size: jax.Array
-    shortest: jax.Array
-    longest: jax.Array
-    """Trajectories last for a time that is uniform between `shortest` and this."""
-    brief: jax.Array
-    """The chance of a much shorter trajectory, which can get out of a corner between walls."""
-    retries: jax.Array
-    """How many times an unstable trajectory is tried again with smaller steps."""
-    repeats: jax.Array
-    """Trajectories in each step."""
-    leaps: jax.Array
-    """The chance that an independence proposal comes before a trajectory."""
-    centre: jax.Array
-    spread: jax.Array
-    """The leaps' scale in each coordinate, relative to the metric's."""
-    superchains: jax.Array
+    step_size: Any
+    shortest: Any
+    longest: Any
+    """A good integration time is uniform between `shortest` and this."""
+    superchains: Any
     """If not 0, the chains began as this many equal groups (even of one), each at one point."""
-    learnt: jax.Array
-    kernel: str = static()
-    """Whose it is: one kernel's step size does not suit another."""
+    learnt: Any
+    kernel: dict[str, None]
+    """Its key is the kernel's name. One kernel's step size does not suit another, and a key is
+    part of the structure that is compared, under a trace and in a file alike."""
 
     @classmethod
-    def initial(cls, target: Target, kernel: str) -> Tuning:
-        one, ones = jnp.ones((), target.dtype), jnp.ones(target.size, target.dtype)
+    def initial(cls, target: Target, kernel: str, *others: Any) -> Self:
+        real = target.dtype.type
         return cls(
             Metric.identity(target.size, target.dtype),
-            step_size=one * target.size**-0.25,
-            shortest=one * 0.4 * math.pi,
-            longest=one * 0.6 * math.pi,
-            brief=0 * one,
-            retries=jnp.int32(RETRIES),
-            repeats=jnp.int32(1),
-            leaps=0 * one,
-            centre=0 * ones,
-            spread=ones,
-            superchains=jnp.int32(0),
-            learnt=jnp.asarray(False),
-            kernel=kernel,
+            real(target.size**-0.25),  # the leapfrog's optimal scaling (Beskos et al. 2013)
+            real(0.4 * math.pi),
+            real(0.6 * math.pi),
+            np.int32(0),
+            np.False_,
+            {kernel: None},
+            *others,
         )
+
+    def duration(self, uniform: jax.Array) -> jax.Array:
+        """An integration time. It is random, so that no direction resonates with it."""
+        return self.shortest + uniform * (self.longest - self.shortest)
 
     def describe(self) -> str:
-        rank = int(self.metric.rank)
-        shape = "diagonal" if not rank else "dense" if rank == len(self.spread) else f"rank-{rank}"
-        words = f"{self.kernel}: a {shape} metric, steps of {self.step_size:.2g}"
-        if self.kernel != "Auto":
-            return words
-        words += (
-            f" that solve the Gaussian part exactly, {self.repeats} trajectories of length "
-            f"{self.shortest:.2g} to {self.longest:.2g} for each draw"
-        ).replace(" 1 trajectories", " 1 trajectory")
-        if self.leaps >= 0.005:
-            words += f", a Student-t independence proposal before {self.leaps:.0%} of them"
-        return words + (
-            ", smaller steps where unstable" if self.retries else ", all chains in step"
-        )
+        [kernel], rank, size = self.kernel, int(self.metric.rank), len(self.metric.scale)
+        shape = "diagonal" if not rank else "dense" if rank == size else f"rank-{rank}"
+        return f"{kernel}: a {shape} metric, steps of {self.step_size:.2g}"
 
 
-class GradientReporter(Reporter):
-    def describe(self, tuning: Tuning) -> str:
-        return tuning.describe()
+class Feedback(NamedTuple):
+    """Sums over the trajectories of a step. Loops carry it as one vector, to compile less."""
 
-    def superchains(self, tuning: Tuning) -> int:
-        return int(tuning.superchains)
+    trajectories: Any = 0
+    acceptance: Any = 0
+    """The probability, at the tuned step size."""
+    smooth_acceptance: Any = 0
+    """The same, if the density had no walls or jumps."""
+    unstable: Any = 0
+    """Whether the step size was too large for the curvature, and was not refined."""
+    refinements: Any = 0
+    diverging: Any = 0
+    evaluations: Any = 0
+    independent: Any = 0
+    independent_accepted: Any = 0
+    """Independence proposals, which count in no other sum."""
+    accepted: Any = 0
+    nan: Any = 0
+    infinite: Any = 0
+
+    def pack(self, dtype: Any) -> jax.Array:
+        return jnp.stack([jnp.asarray(each, dtype) for each in self])

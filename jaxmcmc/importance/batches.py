@@ -6,21 +6,18 @@ import jax
 import numpy as np
 
 from jaxmcmc.core.arrays import PyTree, take
-from jaxmcmc.core.backend import on_cpu
+from jaxmcmc.core.backend import point_width
 from jaxmcmc.tracing.staging import traces_in
 
 BUFFER = 2**20
 """The most numbers in one array of a batch."""
-_CACHED = 2**14
-"""The most that stay in a CPU's cache, with the other arrays of their batch."""
 
 
-def batch_width(functions: PyTree, size: int, most: int | None = None) -> int:
-    """For staged `functions` of points of `size` numbers. By default, few enough for the cache."""
+def batch_width(functions: PyTree, size: int, cached: int | None = None) -> int:
+    """For staged `functions` of points of `size` numbers."""
     largest = max(size, *(trace.largest for trace in traces_in(functions)))
-    most = most or (max(128, _CACHED // largest) if on_cpu() else 2**15)
     # A few at once even if each is large: they then share one pass over the data.
-    return min(most, max(4, 2 ** (BUFFER // largest).bit_length() // 2))
+    return min(point_width(largest, cached), max(4, 2 ** (BUFFER // largest).bit_length() // 2))
 
 
 def from_host(program: Callable[[PyTree], PyTree], items: PyTree, width: int) -> PyTree:

@@ -249,7 +249,7 @@ def _on_host(
 
 @functools.partial(jax.jit, static_argnums=(2, 3))
 def _traced(sampler: ImportanceSampler, log_bound: Any, draws: int, limit: int) -> Particles:
-    size, valid = sampler.batch_size(draws), is_valid(sampler.law)
+    size, valid = sampler.batch_size(draws), is_valid(sampler.proposal)
 
     def goes_on(carry: tuple[Totals, PyTree]) -> jax.Array:
         hopeful = valid & (log_bound < jnp.inf) & carry[0].goes_on(log_bound, draws, limit)

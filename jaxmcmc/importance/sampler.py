@@ -14,11 +14,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmcmc.core.arrays import PyTree, default_float, is_float, is_traced, size_of, take
-from jaxmcmc.core.backend import on_cpu
 from jaxmcmc.core.inputs import as_data, precision, stage_density, under_trace
 from jaxmcmc.core.random import SAMPLING, Seed, Stream, chain_seeds, seed_of
 from jaxmcmc.core.struct import Struct, static
-from jaxmcmc.dist.law import Law, as_law
+from jaxmcmc.dist.product import Product, as_product
 from jaxmcmc.importance.batches import batch_width, from_host
 from jaxmcmc.tracing.batching import in_batches
 from jaxmcmc.tracing.staging import traces_in
@@ -35,13 +34,13 @@ class ImportanceSampler(Struct):
 
     density: Any
     """A staged function, or another callable pytree."""
-    law: Law
+    proposal: Product
     seed: Seed
     dtype: np.dtype = static()
 
     @property
     def template(self) -> PyTree:
-        return _in_precision(self.law.template, self.dtype)
+        return _in_precision(self.proposal.template, self.dtype)
 
     @property
     def work(self) -> int:
@@ -61,20 +60,20 @@ class ImportanceSampler(Struct):
         return from_host(program, items, self.batch_size(length))
 
     def batch(self, method: Callable[[ImportanceSampler, Any], PyTree], items: PyTree) -> PyTree:
-        width = batch_width(self, size_of(self.template), _CACHED if on_cpu() else None)
+        width = batch_width(self, size_of(self.template), _CACHED)
         return in_batches(functools.partial(method, self), width)(items)
 
     def propose(self, number: jax.Array) -> tuple[PyTree, jax.Array]:
         """A draw from the proposal, and an independent uniform number."""
         stream = Stream(self.seed, number, default_float())
-        value = self.law.draw(self.law.noise(stream))
+        value = self.proposal.draw(self.proposal.noise(stream))
         value = jax.tree.map(lambda x, like: x.astype(like.dtype), value, self.template)
         # Or XLA makes the value again for each use, which is slower and may round differently.
         return jax.lax.optimization_barrier(value), stream.uniform()
 
     def weigh(self, value: PyTree) -> tuple[jax.Array, jax.Array]:
         """The log weight, which may be NaN or +inf, and the proposal's log density."""
-        lp, lq = self.density(value), self.law.log_prob(value).astype(self.dtype)
+        lp, lq = self.density(value), self.proposal.log_prob(value).astype(self.dtype)
         return jnp.where(lp == -jnp.inf, lp, lp - lq), lq
 
     def draw(self, number: jax.Array) -> PyTree:
@@ -103,7 +102,7 @@ def prepare(
     """
 
     def make(dtype: np.dtype) -> ImportanceSampler:
-        seed, law = seed_of(key), as_law(proposal, None, "proposal")
+        seed, law = seed_of(key), as_product(proposal, None, "proposal")
         template = _in_precision(law.template, dtype)
         if not size_of(template):
             raise ValueError("The proposal draws no numbers: its shape is empty.")

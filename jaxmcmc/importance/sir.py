@@ -163,4 +163,4 @@ def _sir(sampler: ImportanceSampler, proposals: int, draws: int, valid: Any) -> 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
 def _traced(sampler: ImportanceSampler, proposals: int, draws: int) -> Particles:
-    return spoiled(_sir(sampler, proposals, draws, is_valid(sampler.law)))
+    return spoiled(_sir(sampler, proposals, draws, is_valid(sampler.proposal)))

@@ -67,7 +67,7 @@ def _orbit(sampler: ImportanceSampler, line: PyTree) -> tuple[jax.Array, jax.Arr
         value = jax.tree.unflatten(
             structure, map(stretched, leaves, jax.tree.leaves(centre), starts)
         )
-        lq = sampler.law.log_prob(value).astype(sampler.dtype)
+        lq = sampler.proposal.log_prob(value).astype(sampler.dtype)
         lp = sampler.density(select(jnp.isfinite(lq), value, draw))
         return jnp.where(jnp.isfinite(lq), usable(lp), -jnp.inf), lq
 

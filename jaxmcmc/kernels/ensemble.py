@@ -14,7 +14,7 @@ from jaxmcmc.core.struct import Requirements
 from jaxmcmc.core.target import Point, Target
 from jaxmcmc.core.transition import Info, Tuner, accept
 from jaxmcmc.kernels.base import Kernel
-from jaxmcmc.kernels.ensemble_adaptation import Partners, PartnerTuner
+from jaxmcmc.kernels.ensemble_adaptation import Archive, ArchiveTuner
 from jaxmcmc.kernels.walk import RandomWalk
 from jaxmcmc.kernels.walk_adaptation import WalkTuner
 
@@ -50,18 +50,18 @@ class Ensemble(Kernel):
         holds = share.ndim == 0 and (share >= 0) & (share <= 1)
         yield holds, "stretch is a share of the moves, so it must be one number from 0 to 1"
 
-    def init(self, target: Target) -> Partners:
-        return Partners.initial(target)
+    def init(self, target: Target) -> Archive:
+        return Archive.initial(target)
 
-    def init_among(self, target: Target, starts: Point) -> Partners:
+    def init_among(self, target: Target, starts: Point) -> Archive:
         partners = self.init(target)
         room, walkers = len(partners.places), len(starts.x)
         return partners.replace(places=starts.x[np.arange(room) * walkers // room])
 
     def tuner(self, target: Target) -> Tuner:
-        return PartnerTuner(self, WalkTuner(RandomWalk()))
+        return ArchiveTuner(self, WalkTuner(RandomWalk()))
 
-    def noise(self, target: Target, stream: Stream, tuning: Partners) -> Proposal:
+    def noise(self, target: Target, stream: Stream, tuning: Archive) -> Proposal:
         kind, size, log_uniform = stream.uniform(), stream.uniform(), stream.log_uniform()
         first, second = (tuning.places[word % len(tuning.places)] for word in stream.seed())
         stretching, hopping = kind < self.stretch, size < _HOPS

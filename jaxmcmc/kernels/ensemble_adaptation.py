@@ -14,7 +14,7 @@ from jaxmcmc.core.transition import Info, Tuner, WarmupSchedule, Window
 from jaxmcmc.kernels.walk_adaptation import WalkTuner, initial_tuning
 
 
-class Partners(Struct):
+class Archive(Struct):
     """What warm-up learns for `Ensemble`."""
 
     places: jax.Array
@@ -25,13 +25,13 @@ class Partners(Struct):
     """A random walk's tuning. During warm-up, what its tuner shares."""
 
     @classmethod
-    def initial(cls, target: Target) -> Partners:
+    def initial(cls, target: Target) -> Archive:
         places = jnp.zeros((min(max(512, 32 * target.size), 2048), target.size), target.dtype)
         gamma = jnp.asarray(2.38 / math.sqrt(2 * target.size), target.dtype)
         return cls(places, gamma, initial_tuning(target))
 
 
-class PartnerTuner(Tuner):
+class ArchiveTuner(Tuner):
     """Each step is one of the walk and one of the ensemble, which alone could not leave a point."""
 
     walker: WalkTuner
@@ -42,18 +42,18 @@ class PartnerTuner(Tuner):
     def round_length(self, target: Target) -> int:
         return self.walker.round_length(target)
 
-    def start(self, target: Target, tuning: Partners, schedule: WarmupSchedule) -> Partners:
+    def start(self, target: Target, tuning: Archive, schedule: WarmupSchedule) -> Archive:
         return tuning.replace(walk=self.walker.start(target, tuning.walk, schedule))
 
-    def scratch(self, target: Target, shared: Partners) -> PyTree:
+    def scratch(self, target: Target, shared: Archive) -> PyTree:
         return self.walker.scratch(target, shared.walk)
 
-    def noise(self, target: Target, stream: Stream, shared: Partners) -> PyTree:
+    def noise(self, target: Target, stream: Stream, shared: Archive) -> PyTree:
         own = self.kernel.noise(target, stream, self.finish(target, shared))
         return self.walker.noise(target, stream, shared.walk), own
 
     def explore(
-        self, target: Target, noise: PyTree, point: Point, shared: Partners, scratch: PyTree
+        self, target: Target, noise: PyTree, point: Point, shared: Archive, scratch: PyTree
     ) -> tuple[Point, Info, PyTree, PyTree]:
         point, walked, scratch, _ = self.walker.explore(
             target, noise[0], point, shared.walk, scratch
@@ -62,8 +62,8 @@ class PartnerTuner(Tuner):
         return point, info, scratch, (point.x, walked.accepted, noise[1].usual)
 
     def pool(
-        self, target: Target, shared: Partners, scratch: PyTree, window: Window
-    ) -> tuple[Partners, PyTree]:
+        self, target: Target, shared: Archive, scratch: PyTree, window: Window
+    ) -> tuple[Archive, PyTree]:
         x, walked, usual = window.seen
         walk, scratch = self.walker.pool(
             target, shared.walk, scratch, window.replace(seen=x, accepted=walked)
@@ -72,9 +72,9 @@ class PartnerTuner(Tuner):
         excess = (taken - tried * (0.234 + 0.2 / target.size)) / (tried + 10)
         gamma = jnp.clip(shared.gamma * jnp.exp(2 * excess), 0.01 / math.sqrt(target.size), 2)
         places = _renewed(shared.places, x, window.done)
-        return Partners(places, gamma, walk), scratch
+        return Archive(places, gamma, walk), scratch
 
-    def finish(self, target: Target, shared: Partners) -> Partners:
+    def finish(self, target: Target, shared: Archive) -> Archive:
         return shared.replace(walk=self.walker.finish(target, shared.walk))
 
 

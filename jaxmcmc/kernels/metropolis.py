@@ -8,12 +8,12 @@ import jax
 import jax.numpy as jnp
 
 from jaxmcmc.core.arrays import PyTree
-from jaxmcmc.core.random import Stream
+from jaxmcmc.core.random import Stream, key_template
 from jaxmcmc.core.report import Reporter
 from jaxmcmc.core.struct import static
 from jaxmcmc.core.target import Point, Target, conform, is_whole
 from jaxmcmc.core.transition import Info, accept, cast, integer_leaves
-from jaxmcmc.dist.law import as_law, key_template
+from jaxmcmc.dist.product import as_product
 from jaxmcmc.kernels.base import Kernel, NaturalKernel
 from jaxmcmc.kernels.walk import FixedSteps
 from jaxmcmc.tracing.staging import stage
@@ -83,7 +83,7 @@ class Independence(NaturalKernel):
     proposal: Any
 
     def prepare(self, target: Target, data: PyTree) -> Kernel:
-        return Independence(as_law(self.proposal, target.template, "Independence's proposal"))
+        return Independence(as_product(self.proposal, target.template, "Independence's proposal"))
 
     def integers(self, target: Target) -> set[int]:
         return integer_leaves(target, self.proposal.template)

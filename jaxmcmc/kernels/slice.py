@@ -13,7 +13,7 @@ from jaxmcmc.core.random import Seed, Stream
 from jaxmcmc.core.target import Point, Target
 from jaxmcmc.core.transition import Info, Window
 from jaxmcmc.dist import MultivariateNormal, Normal
-from jaxmcmc.dist.law import as_law
+from jaxmcmc.dist.product import as_product
 from jaxmcmc.kernels.base import Kernel, NaturalKernel
 from jaxmcmc.kernels.slice_adaptation import Axes
 from jaxmcmc.tracing.staging import Staged, stage
@@ -75,7 +75,7 @@ class EllipticalSlice(NaturalKernel):
         name = "EllipticalSlice's prior"
 
         def gaussians(prior: Any) -> list[Normal]:
-            parts = as_law(prior, target.template, name).parts
+            parts = as_product(prior, target.template, name).parts
             return [_gaussian(part, target.dtype) for part in parts]
 
         if callable(self.prior) and not hasattr(self.prior, "log_prob"):
@@ -105,7 +105,7 @@ class EllipticalSlice(NaturalKernel):
             priors = priors(target.position(jax.tree.map(jnp.ones_like, point.x)))
         leaves, structure = jax.tree.flatten(point.x)
         centred = [x - prior.loc for prior, x in zip(priors, leaves)]
-        others = [prior.colour(normal) for prior, normal in zip(priors, normals)]
+        others = [prior.unwhiten(normal) for prior, normal in zip(priors, normals)]
         whites = [prior.whiten(x) for prior, x in zip(priors, leaves)]
         gain = sum(jnp.sum(normal**2 - white**2) for white, normal in zip(whites, normals)) / 2
         overlap = sum(jnp.sum(normal * white) for white, normal in zip(whites, normals))

@@ -7,7 +7,6 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxmcmc.core.arrays import PyTree, select, take
-from jaxmcmc.core.backend import on_cpu
 from jaxmcmc.core.random import Seed, Stream, stream_in_loop
 from jaxmcmc.core.target import Target
 from jaxmcmc.hmc.metric import Metric
@@ -23,6 +22,8 @@ THOROUGH_SIZE = len(_RAYS)
 
 _RADII = 16
 """Points on each ray."""
+_WIDEST = 1024
+"""Rays in a batch."""
 _SHORT_SCAN = 12
 """In batches of rays."""
 _MOST_WORK = 2**35
@@ -66,7 +67,7 @@ def search(
     Each kind is given up after `patience` misses in a row, and the `rays` once they are used up.
     """
     size, dtype = target.size, target.dtype
-    width = batch_width(target, size, 1024 if size <= THOROUGH_SIZE else 128 if on_cpu() else None)
+    width = min(batch_width(target, size, _WIDEST if size <= THOROUGH_SIZE else 128), _WIDEST)
     log_densities = usable(in_batches(target.evaluate, width)(rows).logdensity)
     inside = log_densities[:, None] > -jnp.inf
     ends = jnp.max(jnp.where(inside, jnp.stack([rows, -rows]), -jnp.inf), axis=1)

@@ -1,52 +1,67 @@
-"""Compiling one program in the background, with the options that suit its job."""
+"""One program, which compiles in the background."""
 
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
+from jaxmcmc.core import backend
 from jaxmcmc.core.arrays import PyTree, template_of
-from jaxmcmc.core.backend import on_cpu
+from jaxmcmc.core.promotion import usual_promotion
 from jaxmcmc.engine.job import Job
-from jaxmcmc.sampling.devices import place
+from jaxmcmc.sampling.devices import Layout, place
 from jaxmcmc.sampling.packing import unpack
+
+CHUNK_SECONDS = 0.1  # short enough for a live progress bar and a prompt Ctrl-C
 
 
 class Program:
-    """One function of a job's leaves and further arguments, compiling in the background."""
+    """`function`, traced for `templates`. Its `output` is known before it is compiled."""
 
-    def __init__(self, options: dict[str, Any], lowered: Any, shardings: PyTree = None) -> None:
-        packed, self._shardings = template_of(lowered.out_info), shardings
+    def __init__(
+        self,
+        function: Callable[..., PyTree],
+        templates: PyTree,
+        options: dict[str, Any],
+        layout: Layout | None,
+    ) -> None:
+        with backend.exact_products(), usual_promotion():
+            if layout:
+                self._traced, self._shardings = layout.trace(function, templates)
+            else:
+                self._traced, self._shardings = jax.jit(function).trace(*templates), None
+        packed = template_of(self._traced.out_info)
         self.output = jax.eval_shape(lambda output: unpack(output, jnp), packed)
         self._packs = len(jax.tree.leaves(packed)) < len(jax.tree.leaves(self.output))
-        compiler = ThreadPoolExecutor(1)
-        self._compiled = compiler.submit(lowered.compile, options)
-        compiler.shutdown(wait=False)
+        self._options, self._lock = options, threading.Lock()
+        self._compiled: Future[Any] | None = None
+        self.steps_per_second = 0.0
+        """When it last ran. No bit of a run depends on this."""
+
+    def compile(self) -> Self:
+        """Begin to, unless that is done."""
+        with self._lock:
+            if not self._compiled:
+                compiler = ThreadPoolExecutor(1)
+                self._compiled = compiler.submit(self._traced.lower().compile, self._options)
+                compiler.shutdown(wait=False)
+        return self
 
     def __call__(self, *arguments: PyTree) -> PyTree:
+        assert self._compiled
         if self._shardings:
             arguments = jax.tree.map(place, arguments, self._shardings)
         output = self._compiled.result()(*arguments)
         return unpack(output) if self._packs else output
 
-
-def compiler_options(job: Job) -> dict[str, Any]:
-    if not on_cpu():
-        return {}
-    # These passes cost compiling and gain nothing here.
-    options: dict[str, Any] = {"xla_llvm_disable_expensive_passes": True}
-    if not any(map(_is_tall_and_thin, jax.tree.leaves(job))):
-        options["xla_cpu_prefer_vector_width"] = 512
-    if job.work < 2**18:  # handing small loops to other threads costs more than it saves
-        passes = ["cpu-parallel-task-assigner"]
-        if job.target.dtype == np.float64:  # precise enough to add short sums in one fused pass
-            passes.append("tree_reduction_rewriter")
-        options["xla_disable_hlo_passes"] = ",".join(passes)
-    return options
+    @property
+    def chunk_steps(self) -> int:
+        """How many steps to ask of one call."""
+        return max(1, int(self.steps_per_second * CHUNK_SECONDS))
 
 
-def _is_tall_and_thin(x: Any) -> bool:
-    """Rows that fill 256 bits but not 512 are multiplied at half the speed by wide vectors."""
-    return np.ndim(x) == 2 and x.nbytes > 2**23 and 32 <= x.nbytes // len(x) < 64
+def compiler_options(job: Job, level: int = 3) -> dict[str, Any]:
+    return backend.compiler_options(job.cost, jax.tree.leaves(job), job.target.dtype, level)

@@ -35,12 +35,12 @@ class Layout(NamedTuple):
         return cls(Mesh(np.array(devices), tuple(_BY_CHAIN))) if len(devices) > 1 else None
 
     def by_chain(self, template: PyTree) -> PyTree:
-        """Marks an argument of `lower` as split along its first axis."""
+        """Marks an argument of `trace` as split along its first axis."""
         sharding = NamedSharding(self.mesh, _BY_CHAIN)
         return jax.tree.map(lambda x: x.update(sharding=sharding), template)
 
-    def lower(self, function: Callable[..., PyTree], templates: PyTree) -> tuple[Any, PyTree]:
-        """The lowered function and its arguments' shardings.
+    def trace(self, function: Callable[..., PyTree], templates: PyTree) -> tuple[Any, PyTree]:
+        """The traced function and its arguments' shardings.
 
         If any argument is split, each device calls the function on its own chains, and all that it
         returns must have a leading chain axis.
@@ -55,7 +55,7 @@ class Layout(NamedTuple):
             # A host can read only its own devices, so several need a gather at the end.
             output = whole if self.mesh.is_multi_process else NamedSharding(self.mesh, _BY_CHAIN)
         jitted = jax.jit(function, in_shardings=shardings, out_shardings=output)
-        return jitted.lower(*templates), shardings
+        return jitted.trace(*templates), shardings
 
     def replicate(self, tree: PyTree) -> PyTree:
         whole = NamedSharding(self.mesh, PartitionSpec())

@@ -6,12 +6,9 @@ import jax
 import numpy as np
 
 from jaxmcmc.core.arrays import PyTree, take
-from jaxmcmc.core.backend import on_cpu
-from jaxmcmc.engine.batching import lanes
+from jaxmcmc.core.backend import group_width
 from jaxmcmc.engine.job import Job
 from jaxmcmc.sampling.devices import Layout
-
-_MOST_GROUPS = 64
 
 
 class Groups(NamedTuple):
@@ -24,12 +21,7 @@ class Groups(NamedTuple):
     def of(cls, job: Job, chains: int, layout: Layout | None) -> Groups:
         if layout:
             return cls(chains, chains + -chains % layout.mesh.size)
-        if not on_cpu():
-            return cls(chains, chains)
-        # Several groups keep several cores busy. One that is not a batch may be of any width.
-        batch = lanes(job, max(chains // 4, 16)) if chains >= 32 else 1
-        width = batch if batch > 1 else max(1, chains // 8)
-        return cls(chains, -(-chains // min(chains // width, _MOST_GROUPS)))
+        return cls(chains, group_width(job.cost, chains))
 
     @property
     def number(self) -> int:
@@ -39,11 +31,15 @@ class Groups(NamedTuple):
         return slice(group * self.width, min((group + 1) * self.width, self.chains))
 
     def split(self, tree: PyTree) -> list[PyTree]:
-        index = np.minimum(np.arange(self.number * self.width), self.chains - 1)
-        padded = tree if len(index) == self.chains else take(tree, index)
+        padded = jax.tree.map(np.asarray, tree)
+        if self.chains % self.width:
+            padded = take(padded, np.minimum(np.arange(self.number * self.width), self.chains - 1))
         leaves, structure = jax.tree.flatten(padded)
         spans = (slice(g * self.width, (g + 1) * self.width) for g in range(self.number))
         return [jax.tree.unflatten(structure, [leaf[span] for leaf in leaves]) for span in spans]
 
-    def join(self, parts: list[PyTree], xp: Any = np) -> PyTree:
-        return jax.tree.map(lambda *each: xp.concatenate(each)[: self.chains], *parts)
+    def join(self, parts: list[PyTree]) -> PyTree:
+        def join(*each: Any) -> np.ndarray:
+            return np.concatenate([np.asarray(x) for x in each])[: self.chains]
+
+        return jax.tree.map(join, *parts)

@@ -14,20 +14,17 @@ from jaxmcmc.core.random import CHECKING, SAMPLING, WARMING, Seed, chain_seeds, 
 from jaxmcmc.core.state import State
 from jaxmcmc.core.struct import is_valid
 from jaxmcmc.engine.batching import over_chains
+from jaxmcmc.engine.begin import StartCheck, begin_chains, require_sound_starts
 from jaxmcmc.engine.job import Job, make_job
-from jaxmcmc.engine.loop import advance, block_length
-from jaxmcmc.engine.phases import (
-    Schedule,
-    begin_chains,
-    make_schedule,
-    sampling,
-    warm_up,
-)
-from jaxmcmc.engine.starts import Footing, read_init, require_footing
+from jaxmcmc.engine.loop import advance, block_length, moving
+from jaxmcmc.engine.prepare import prepare
+from jaxmcmc.engine.schedule import Schedule
+from jaxmcmc.engine.warmup import warm_up
 from jaxmcmc.gibbs.audit import audit, has_conditionals
 from jaxmcmc.kernels.base import Kernel
 from jaxmcmc.results.result import Result
 from jaxmcmc.sampling.default import or_default
+from jaxmcmc.sampling.derivatives import refuse_derivatives
 from jaxmcmc.sampling.finalize import Checks, Record, finalize
 from jaxmcmc.tracing.sharding import shardwise
 
@@ -53,14 +50,21 @@ def run(
     and under a trace a bad value cannot raise, so read `result.problems` afterwards.
     """
     seed, data = seed_of(key), as_data(data)
-    starts = read_init(init, chains, seed)
-    job = make_job(logdensity, starts.template, or_default(kernel), data, constraints, keep)
-    starts = starts.fit(job)
-    schedule = make_schedule(job, starts.chains, draws, thin, warmup, starts.resumed)
-    points, footing = _begin(job, starts.positions, starts.earlier)
-    if not is_traced(footing):
-        require_footing(job, footing, starts.positions, data)
-    return _run(job, schedule, seed, points, footing, starts.tuning)
+
+    def job_for(template: PyTree) -> Job:
+        return make_job(logdensity, template, or_default(kernel), data, constraints, keep)
+
+    _, job, starts, schedule = prepare(seed, job_for, init, chains, draws, thin, warmup)
+    inputs = job, starts.positions, starts.tuning, starts.earlier
+    job, positions, tuning, earlier = jax.tree.map(_stopped, inputs)
+    points, check = _begin(job, positions, earlier)
+    if not is_traced(check):
+        require_sound_starts(job, check, starts.positions, data)
+    return refuse_derivatives(_run(job, schedule, seed, points, check, tuning), inputs)
+
+
+def _stopped(x: Any) -> Any:
+    return jax.lax.stop_gradient(x) if is_traced(x) else x
 
 
 _begin = jax.jit(shardwise(begin_chains))
@@ -69,21 +73,17 @@ _begin = jax.jit(shardwise(begin_chains))
 @functools.partial(jax.jit, static_argnums=1)
 @shardwise
 def _run(
-    job: Job, schedule: Schedule, seed: Seed, points: PyTree, footing: Footing, tuning: PyTree
+    job: Job, schedule: Schedule, seed: Seed, points: PyTree, check: StartCheck, tuning: PyTree
 ) -> Result:
     kernel, target, chains = job.kernel, job.target, schedule.chains
+    starts = over_chains(job, job.position)(points.x) if chains == 1 else None
     tuning = kernel.init_among(target, points) if tuning is None else tuning
     points, tuning = warm_up(job, schedule, chain_seeds(seed, WARMING, chains), points, tuning)
-    routine = sampling(job, tuning)
+    routine, seeds = moving(job, tuning), chain_seeds(seed, SAMPLING, chains)
+    block = block_length(routine, points, schedule.steps)
+    sizes = {"block": block, "capacity": schedule.draws, "thin": schedule.thin}
     points, tally, (draws, stats) = advance(
-        routine,
-        chain_seeds(seed, SAMPLING, chains),
-        points,
-        0,
-        schedule.steps,
-        block=block_length(routine, points, schedule.steps),
-        capacity=schedule.draws,
-        thin=schedule.thin,
+        routine, seeds, take(seeds, 0), points, 0, schedule.steps, **sizes
     )
     positions = over_chains(job, job.position)(points.x)
 
@@ -95,6 +95,6 @@ def _run(
     if has_conditionals(kernel, target):
         first = take((chain_seeds(seed, CHECKING, 1), positions), 0)
         errors = audit(kernel, target, tuning, *first)
-    state = State.of_chains(positions, points, tuning, footing.sound)
-    record = Record(draws, stats, None, state, tally, schedule.steps)
+    state = State.of_chains(positions, points, tuning, check.sound)
+    record = Record(draws, stats, None, state, tally, schedule.steps, starts)
     return finalize(job, record, Checks(evaluate, errors, is_valid(job)))

@@ -11,21 +11,16 @@ import jax
 
 from jaxmcmc.core.arrays import PyTree, default_float, is_traced
 from jaxmcmc.core.errors import checked_call
-from jaxmcmc.core.inputs import as_data, count, precision, under_trace
+from jaxmcmc.core.inputs import as_data, precision, under_trace
 from jaxmcmc.core.random import seed_of
-from jaxmcmc.engine.job import make_job
-from jaxmcmc.engine.phases import make_schedule
-from jaxmcmc.engine.starts import read_init
+from jaxmcmc.engine.job import Job, make_job
+from jaxmcmc.engine.prepare import prepare
 from jaxmcmc.kernels.base import Kernel
 from jaxmcmc.results.problems import warn
 from jaxmcmc.results.result import Result
-from jaxmcmc.results.storage.identity import digests
 from jaxmcmc.sampling.default import or_default
-from jaxmcmc.sampling.devices import across_processes, require_agreement
-from jaxmcmc.sampling.resume import identify
-from jaxmcmc.sampling.runner import Runner
-from jaxmcmc.sampling.stepper import Stepper
-from jaxmcmc.sampling.stores import InMemory, OnDisk
+from jaxmcmc.sampling.devices import across_processes
+from jaxmcmc.sampling.host import Host
 
 _TRACED = (
     "mc.sample runs on the host, so it cannot be traced. Inside jit, vmap or scan, use mc.run."
@@ -88,6 +83,11 @@ def sample(
         diagnose = True
     if is_traced((key, init, kernel, data, constraints)) or under_trace():
         raise TypeError(_TRACED)
+    if jax.config.jax_disable_jit:
+        raise ValueError(
+            "mc.sample runs compiled programs, so it cannot run under jax.disable_jit. To debug "
+            "the density, call it yourself, or step a sampler from kernel.bind."
+        )
     if checkpoint is not None and across_processes():
         raise ValueError(
             "A checkpoint cannot be shared by several processes. Sample in stages instead: save "
@@ -99,27 +99,16 @@ def sample(
     )
     with precision(dtype), no_mesh:
         seed, data = seed_of(key), as_data(data, default_float())
-        starts = read_init(init, chains, seed)
-        job = make_job(
-            logdensity,
-            starts.template,
-            or_default(kernel),
-            data,
-            constraints,
-            keep,
-            default_float(),
-        )
-        if is_traced(job):
-            raise TypeError(_TRACED)
-        store = InMemory(starts.chains) if checkpoint is None else OnDisk(starts.chains, checkpoint)
-        # Before any array with a chain axis is made: there may be absurdly many chains.
-        store.require_room(job.kept_template, count(draws, "draws"))
-        starts = starts.fit(job)
-        schedule = make_schedule(job, starts.chains, draws, thin, warmup, starts.resumed)
-        stepper = Stepper(job, schedule, seed, keep_warmup, store)
-        if across_processes():
-            goal = digests({"draws": schedule.draws, "until_ess": until_ess})
-            require_agreement(identify(stepper, starts, data) | goal)
-        result = Runner(stepper, until_ess, diagnose).run(starts, data, progress)
+
+        def job_for(template: PyTree) -> Job:
+            chosen = or_default(kernel)
+            job = make_job(logdensity, template, chosen, data, constraints, keep, default_float())
+            if is_traced(job):
+                raise TypeError(_TRACED)
+            return job
+
+        setup = prepare(seed, job_for, init, chains, draws, thin, warmup)
+        host = Host(setup, data, keep_warmup, checkpoint)
+        result = host.run(until_ess, diagnose, progress)
     warn(result.problems)
     return result

@@ -24,8 +24,8 @@ def allocate(row: PyTree, chains: int, rows: int) -> PyTree:
 
 class InMemory:
     checkpoint: Checkpoint | None = None
-    shortest_leg = 1.0
-    """In seconds. Threads wait for one another at the end of a leg."""
+    shortest_segment = 1.0
+    """In seconds. Threads wait for one another at the end of a segment."""
 
     def __init__(self, chains: int) -> None:
         self.chains = chains
@@ -57,7 +57,7 @@ class InMemory:
 
 class OnDisk(InMemory):
     checkpoint: Checkpoint
-    shortest_leg = 0.2
+    shortest_segment = 0.2
 
     def __init__(self, chains: int, path: str | os.PathLike[str]) -> None:
         self.chains, self.checkpoint = chains, Checkpoint(path)

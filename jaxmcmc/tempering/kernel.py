@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxmcmc.core.arrays import PyTree, is_float, repeat, take
-from jaxmcmc.core.backend import on_cpu
+from jaxmcmc.core.backend import policy
 from jaxmcmc.core.inputs import count
 from jaxmcmc.core.moments import Moments
 from jaxmcmc.core.random import Seed, Stream, stream_in_loop
@@ -17,7 +17,7 @@ from jaxmcmc.core.report import Reporter
 from jaxmcmc.core.struct import static
 from jaxmcmc.core.target import Point, Target
 from jaxmcmc.core.transition import Info, Transition, Tuner, cast, require_kernel
-from jaxmcmc.dist.law import Law, as_law
+from jaxmcmc.dist.product import Product, as_product
 from jaxmcmc.gibbs.conditionals import Exact
 from jaxmcmc.hmc.auto import Auto
 from jaxmcmc.kernels.base import Kernel, NaturalKernel
@@ -64,7 +64,7 @@ class Tempering(NaturalKernel):
             )
         reference = self.reference
         if reference is not None:
-            reference = as_law(reference, target.template, "Tempering's reference")
+            reference = as_product(reference, target.template, "Tempering's reference")
         rungs = self.rungs or min(4 + math.ceil(6 * math.sqrt(target.size)), 128)
         kernel = self.kernel.prepare(target, data)
         return self.replace(kernel=kernel, reference=reference, rungs=rungs)
@@ -144,7 +144,9 @@ class Tempering(NaturalKernel):
 
         ragged = any(kernel.ragged for kernel, _ in self.kernel.innermost(target))
         rungs = (jnp.arange(self.rungs), ladder.betas, point.values, settings)
-        values, rest = in_batches(explore, 1 if ragged and on_cpu() else self.rungs)(*rungs)
+        values, rest = in_batches(explore, 1 if ragged and policy().branches else self.rungs)(
+            *rungs
+        )
 
         stream = stream_in_loop(seed, self.rungs, target.dtype)
         reference = self.reference_of(target, ladder)
@@ -172,7 +174,7 @@ class Tempering(NaturalKernel):
 
 
 def require_temperable(
-    kernel: Transition, target: Target, reference: Law | None, name: str
+    kernel: Transition, target: Target, reference: Product | None, name: str
 ) -> None:
     target.require_density(name)
     for inner, block in kernel.innermost(target):

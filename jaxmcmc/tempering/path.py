@@ -10,7 +10,7 @@ from jaxmcmc.core.arrays import PyTree
 from jaxmcmc.core.random import Stream
 from jaxmcmc.core.struct import Struct, static
 from jaxmcmc.core.target import Target
-from jaxmcmc.dist.law import Law
+from jaxmcmc.dist.product import Product
 
 
 class WideNormal(Struct):
@@ -33,7 +33,7 @@ class WideNormal(Struct):
         return free if log_jacobian is None else free - log_jacobian
 
 
-Reference = Law | WideNormal
+Reference = Product | WideNormal
 
 
 class Tempered(Struct):

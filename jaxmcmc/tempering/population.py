@@ -9,13 +9,14 @@ import numpy as np
 from jax import lax
 
 from jaxmcmc.core.arrays import PyTree, select, take
+from jaxmcmc.core.backend import batch_width
 from jaxmcmc.core.random import WARMING, Seed, Stream, chain_seeds, stream_in_loop
 from jaxmcmc.core.struct import Struct
 from jaxmcmc.core.target import Point
 from jaxmcmc.core.transition import Info
-from jaxmcmc.engine.batching import lanes
 from jaxmcmc.engine.job import Job
-from jaxmcmc.engine.phases import make_schedule, warm_up
+from jaxmcmc.engine.schedule import make_schedule
+from jaxmcmc.engine.warmup import warm_up
 from jaxmcmc.results.problems import Problem, step_problems
 from jaxmcmc.tracing.batching import in_batches
 
@@ -116,7 +117,7 @@ def mix(
 ) -> tuple[PyTree, PyTree, Mixing]:
     """Tune the kernel, and move the particles until they have half forgotten their start."""
     kernel, target = job.kernel, job.target
-    width = lanes(job, width) if job.ragged else width
+    width = batch_width(job.cost, width) if job.ragged else width
     starts = in_batches(lambda value: kernel.locate(target, value), width)(values)
     origin = _table(starts, target.dtype)
     numbers, variance = jnp.arange(len(origin), dtype=jnp.int32), jnp.var(origin, axis=0)

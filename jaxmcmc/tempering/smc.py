@@ -135,7 +135,7 @@ def smc(
     settings = kernel, constraints
     with prepare(key, logdensity, proposal, data, dtype, settings, stage) as (sampler, top_level):
         job = sampler.density.job
-        require_temperable(job.kernel, job.target, sampler.law, "smc")
+        require_temperable(job.kernel, job.target, sampler.proposal, "smc")
         if not top_level:
             return _traced(sampler, particles)
         require_memory(particles * (8 * bytes_of(sampler.template) + 600), "Use fewer particles.")
@@ -310,17 +310,17 @@ def _begin(sampler: ImportanceSampler, numbers: Any) -> tuple[PyTree, PyTree, Mi
 
 
 def _weigh(sampler: ImportanceSampler, values: PyTree) -> tuple[jax.Array, jax.Array]:
-    weigh = functools.partial(log_density_ratio, sampler.density.job.target, sampler.law)
+    weigh = functools.partial(log_density_ratio, sampler.density.job.target, sampler.proposal)
     return in_batches(weigh, _width(sampler))(values)
 
 
 def _move(sampler: ImportanceSampler, seed: Seed, stage: Any, beta: Any, *before: Any) -> PyTree:
     job, own = sampler.density.job, Stream(seed, stage, sampler.dtype).fork()
-    job = job.replace(target=tempered(job.target, sampler.law, beta))
+    job = job.replace(target=tempered(job.target, sampler.proposal, beta))
     return mix(job, sampler.density.tuner, own, *before, last=beta == 1, width=_width(sampler))
 
 
 def _jump(sampler: ImportanceSampler, seeds: Any, sample: PyTree, values: PyTree) -> PyTree:
     job = sampler.density.job
     jumped = jump_between_modes(job.target, seeds, sample, values, _width(sampler))
-    return *jumped, (is_valid(sampler.law), is_valid(job))
+    return *jumped, (is_valid(sampler.proposal), is_valid(job))

@@ -9,7 +9,7 @@ from jax import lax
 from jax.extend.core import primitives
 
 from jaxmcmc.core.arrays import PyTree, take, template_of
-from jaxmcmc.core.backend import on_cpu
+from jaxmcmc.core.backend import policy
 from jaxmcmc.tracing.batching.loops import Lanes
 from jaxmcmc.tracing.jaxpr import Primitive, Values, evaluate
 from jaxmcmc.tracing.outline import outline
@@ -64,7 +64,7 @@ def in_lanes(function: Callable[..., PyTree], ragged: bool = False) -> Callable[
         leaves = jax.tree.leaves(stacked)
         if outline(jaxpr, rules=False).primitives <= _SAFE:
             width = len(leaves[0])
-            lanes = Lanes(width, stragglers=width // 8 if ragged and on_cpu() else 0)
+            lanes = Lanes(width, stragglers=width // 8 if ragged and policy().branches else 0)
             results = lanes.evaluate(jaxpr, [jnp.moveaxis(x, 0, -1) for x in leaves], True)
             results = [jnp.moveaxis(x, -1, 0) for x in results]
         else:

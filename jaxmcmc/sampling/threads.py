@@ -6,11 +6,12 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any, Self
 
 import jax
+lazy from tqdm.auto import tqdm
 
 from jaxmcmc.core.backend import cores
 
 
-class Crew:
+class ThreadPool:
     """The calling thread and a helper for each further core. XLA releases the GIL while it runs."""
 
     def __init__(self, groups: int, steps: int, progress: bool | None) -> None:
@@ -19,8 +20,6 @@ class Crew:
         self._pool = ThreadPoolExecutor(max(1, self._helpers), "jaxmcmc")
         self._x64, self._lock, self._bar = jax.enable_x64.value, threading.Lock(), None
         if progress is not False:
-            from tqdm.auto import tqdm  # slow to import
-
             # With disable=None, tqdm hides the bar unless someone can see it.
             shown = {"disable": False} if progress else {"disable": None, "delay": 2}
             self._bar = tqdm(total=steps, desc="Sampling", unit=" steps", unit_scale=True, **shown)
@@ -35,11 +34,11 @@ class Crew:
             self._bar.close()
 
     @property
-    def shifts(self) -> int:
-        """How many groups each thread takes in turn."""
+    def turns(self) -> int:
+        """How many groups each thread takes, one after another."""
         return -(-self._groups // (self._helpers + 1))
 
-    def map(self, task: Callable[[int], Any]) -> list[Any]:
+    def map(self, task: Callable[[int], Any], alone: bool = False) -> list[Any]:
         """`task(group)` for every group. If one raises, the rest are `stopped` and waited for."""
         results, waiting = [None] * self._groups, iter(range(self._groups))
 
@@ -52,7 +51,7 @@ class Crew:
         self.stopped = False
         helpers: list[Future[None]] = []
         try:
-            helpers += (self._pool.submit(work) for _ in range(self._helpers))
+            helpers += (self._pool.submit(work) for _ in range(0 if alone else self._helpers))
             work()
             for helper in helpers:
                 helper.result()

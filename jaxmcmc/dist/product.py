@@ -7,16 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmcmc.core.arrays import PyTree
-from jaxmcmc.core.random import Shape, Stream
+from jaxmcmc.core.random import Shape, Stream, key_template
 from jaxmcmc.core.struct import Struct, static
 from jaxmcmc.core.target import conform
 from jaxmcmc.dist.base import Distribution
 from jaxmcmc.tracing.conversions import own_views
 from jaxmcmc.tracing.staging import Staged, stage
-
-
-def key_template() -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct((), jax.random.key_dtype("threefry2x32"))
 
 
 class Foreign(Struct):
@@ -32,7 +28,7 @@ class Foreign(Struct):
         return self.draw.output
 
 
-class Law(Struct):
+class Product(Struct):
     """Independent distributions that together draw one pytree."""
 
     parts: tuple[Distribution | Foreign, ...]
@@ -54,8 +50,8 @@ class Law(Struct):
         return sum((jnp.sum(part.log_prob(x)) for part, x in pieces), start=jnp.asarray(0.0))
 
 
-def as_law(source: Any, template: PyTree, name: str) -> Law:
-    """A distribution, or a pytree of them, as the law of a value shaped like `template`.
+def as_product(source: Any, template: PyTree, name: str) -> Product:
+    """A distribution, or a pytree of them, as the distribution of a value shaped like `template`.
 
     With no template, the value has the distributions' own shapes.
     """
@@ -74,7 +70,7 @@ def as_law(source: Any, template: PyTree, name: str) -> Law:
             f"{name} must be arranged like its value, {jax.tree.map(np.shape, template)}."
         ) from None
     fitted, shapes = zip(*(_fit(part, like, name) for part, like in zip(parts, likes)))
-    return own_views(Law(fitted, shapes, structure))
+    return own_views(Product(fitted, shapes, structure))
 
 
 def _is_distribution(node: Any) -> bool:

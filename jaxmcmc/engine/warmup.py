@@ -1,0 +1,138 @@
+"""The warm-up driver: rounds in which the chains explore apart, and then pool."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxmcmc.core.arrays import PyTree, cond, namespace, repeat, take, zeros_of
+from jaxmcmc.core.random import Seed
+from jaxmcmc.core.target import Point
+from jaxmcmc.core.transition import Info, WarmupSchedule, Window
+from jaxmcmc.engine.job import Job
+from jaxmcmc.engine.loop import Routine, advance, block_length, moving
+from jaxmcmc.engine.schedule import Schedule
+
+
+class Warmup(NamedTuple):
+    """A warm-up between two rounds."""
+
+    shared: PyTree
+    points: Point
+    scratch: PyTree
+    done: Any
+    total: Any
+    """It falls to `done` if the tuner ends the warm-up early."""
+
+    def next_round(self, length: int) -> Any:
+        """Its number of steps. Only the first can be short."""
+        return (self.total - self.done - 1) % length + 1
+
+
+class Round(NamedTuple):
+    """Some chains after a round, and what they saw at each of its steps."""
+
+    points: Point
+    scratch: PyTree
+    seen: PyTree
+    accepted: Any
+    x: PyTree
+    """Only if the warm-up's draws are kept."""
+
+
+def start_warmup(
+    job: Job, tuning: PyTree, points: Point, total: Any, flexible: Any, length: int
+) -> Warmup:
+    assert job.tuner
+    xp, places = namespace(points), jax.tree.leaves(points.x)
+    chains, total = len(places[0]), xp.asarray(total, np.int32)
+    together = xp.stack([(x == x[:1]).all() for x in places]).all() & (chains > 1)
+    schedule = WarmupSchedule(total, xp.asarray(flexible, bool), together, chains, length)
+    shared = job.tuner.start(job.target, tuning, schedule)
+    scratch = repeat(job.tuner.scratch(job.target, shared), chains)
+    return Warmup(shared, points, scratch, 0 * total, total)
+
+
+def explore(
+    job: Job,
+    seeds: Seed,
+    common: Seed,
+    warmup: Warmup,
+    length: int,
+    keep: bool,
+    method: Callable[..., PyTree] | None = None,
+) -> Round:
+    """One round of the tuner's `explore`, or of another such `method`."""
+    tuner, target, shared = job.tuner, job.target, warmup.shared
+    assert tuner
+
+    @jax.jit
+    def step(noise: PyTree, chain: tuple[Point, PyTree]) -> tuple[PyTree, Info, PyTree]:
+        point, scratch = chain
+        point, info, scratch, seen = (method or tuner.explore)(
+            target, noise, point, shared, scratch
+        )
+        return (point, scratch), info, (seen, info.accepted, point.x if keep else None)
+
+    routine = Routine(
+        lambda stream, _: tuner.noise(target, stream, shared), step, lambda row: row, job
+    )
+    chains, steps = (warmup.points, warmup.scratch), warmup.next_round(length)
+    blocks = -(-length // block_length(routine, chains, length))
+    sizes = {"block": -(-length // blocks), "capacity": length, "origin": warmup.done}
+    chains, _, rows = advance(routine, seeds, common, chains, 0, steps, **sizes)
+    return Round(*chains, *rows)
+
+
+def pool(job: Job, warmup: Warmup, explored: Round, steps: Any, length: int) -> Warmup:
+    """Close a round of all the chains. Nothing is learnt from one of under `length` steps."""
+    tuner, done = job.tuner, warmup.done + steps
+    assert tuner
+
+    def learn() -> Warmup:
+        window = Window(explored.seen, explored.accepted, done, warmup.total)
+        shared, scratch = tuner.pool(job.target, warmup.shared, explored.scratch, window)
+        sources = tuner.sources(shared)
+        points = explored.points if sources is None else take(explored.points, sources)
+        total = namespace(done).where(tuner.settled(shared), done, warmup.total)
+        return Warmup(shared, points, scratch, done, total)
+
+    def skip() -> Warmup:
+        return warmup._replace(points=explored.points, scratch=explored.scratch, done=done)
+
+    return cond(steps >= length, learn, skip)
+
+
+def tune(
+    job: Job, seeds: Seed, warmup: Warmup, until: Any, length: int, keep: bool = False
+) -> tuple[Warmup, PyTree]:
+    """Whole rounds, up to step `until` or the end; and the last one's `Round.x`."""
+
+    def one_round(state: tuple[Warmup, PyTree]) -> tuple[Warmup, PyTree]:
+        warmup, _ = state
+        explored = explore(job, seeds, take(seeds, 0), warmup, length, keep)
+        return pool(job, warmup, explored, warmup.next_round(length), length), explored.x
+
+    def unfinished(state: tuple[Warmup, PyTree]) -> jax.Array:
+        warmup, _ = state
+        return (warmup.done < warmup.total) & (warmup.done < until)
+
+    x = zeros_of(take(warmup.points.x, 0), len(seeds[0]), length) if keep else None
+    return jax.lax.while_loop(unfinished, one_round, (warmup, x))
+
+
+def warm_up(
+    job: Job, schedule: Schedule, seeds: Seed, points: Point, tuning: PyTree
+) -> tuple[Point, PyTree]:
+    """A whole warm-up under one trace. `sample` runs the same rounds from the host."""
+    total, length = schedule.warmup, schedule.round_length
+    if not total:
+        return points, tuning
+    if not job.tuner:
+        routine = moving(job, tuning)
+        sizes = {"block": block_length(routine, points, total), "capacity": 0}
+        return advance(routine, seeds, take(seeds, 0), points, 0, total, **sizes).carry, tuning
+    warmup = start_warmup(job, tuning, points, total, schedule.flexible, length)
+    warmup, _ = tune(job, seeds, warmup, total, length)
+    return warmup.points, job.tuner.finish(job.target, warmup.shared)

@@ -1,0 +1,99 @@
+"""What the gradient kernels share."""
+
+from dataclasses import field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxmcmc.core.arrays import PyTree, as_array
+from jaxmcmc.core.random import Seed
+from jaxmcmc.core.report import Reporter
+from jaxmcmc.core.struct import Requirements
+from jaxmcmc.core.target import Point, Target
+from jaxmcmc.core.transition import Info, Tuner
+from jaxmcmc.dist.base import is_positive
+from jaxmcmc.hmc.metric import DiagonalMetric
+from jaxmcmc.hmc.tuning import Tuning
+from jaxmcmc.hmc.warmup.tuner import GradientTuner
+from jaxmcmc.kernels.base import Kernel
+from jaxmcmc.tracing.gradient import why_no_gradient
+
+
+class GradientKernel(Kernel):
+    """A kernel with a metric and a step size. Subclasses must define `transition`.
+
+    With a `step_size` nothing is tuned, and the metric is the identity. Without one, warm-up
+    learns a metric and aims the step size at `target_acceptance`.
+    """
+
+    step_size: Any = None
+    target_acceptance: Any = field(default=0.8, kw_only=True)
+
+    uses_gradient = True
+    ragged = True
+    in_step = True
+
+    def transition(
+        self, target: Target, noise: PyTree, point: Point, tuning: Any
+    ) -> tuple[Point, Info]:
+        """`move`, always with a `tuning`: its `metric`, `step_size` and `duration(uniform)`."""
+        raise NotImplementedError(f"{type(self).__name__} must define transition()")
+
+    def move(
+        self, target: Target, noise: PyTree, point: Point, tuning: PyTree
+    ) -> tuple[Point, Info]:
+        if tuning is None:
+            tuning = Tuning.initial(target, "").replace(
+                metric=DiagonalMetric(jnp.ones(target.size, target.dtype)),
+                step_size=jnp.asarray(self.step_size, target.dtype),
+            )
+        return self.transition(target, noise, point, tuning)
+
+    def requirements(self) -> Requirements:
+        if callable(self.step_size):
+            raise TypeError("A kernel takes no density: mc.sample(key, logdensity, init, kernel).")
+        if self.step_size is not None:
+            size = as_array(self.step_size, float)
+            yield size.ndim == 0 and is_positive(size), "step_size must be one positive number"
+        acceptance = self.target_acceptance
+        yield (acceptance > 0) & (acceptance < 1), "target_acceptance must lie between 0 and 1"
+
+    def check(self, target: Target) -> None:
+        super().check(target)
+        if self.uses_gradient and (reason := why_no_gradient(target)):
+            raise TypeError(
+                f"{type(self).__name__} needs the gradient of logdensity, which JAX cannot take: "
+                f"{reason}\nThe default kernel and mc.RandomWalk() need no gradient."
+            )
+
+    def init(self, target: Target) -> PyTree:
+        return Tuning.initial(target, type(self).__name__) if self.step_size is None else None
+
+    def tuner(self, target: Target) -> Tuner | None:
+        return GradientTuner(self) if self.step_size is None else None
+
+    def reporter(self, target: Target) -> Reporter:
+        return GradientReporter() if self.step_size is None else Reporter()
+
+
+class GradientReporter(Reporter):
+    def describe(self, tuning: Tuning) -> str:
+        return tuning.describe()
+
+    def superchains(self, tuning: Tuning) -> int:
+        return int(tuning.superchains)
+
+
+def shared_uniforms(seed: Seed, index: Any, count: int, dtype: Any) -> jax.Array:
+    """For choices that all chains share, such as a trajectory's length.
+
+    Any values leave the target invariant, so a multiplicative hash serves, and compiles quickly.
+    """
+    odd = np.uint32([0x9E3779B1, 0x85EBCA6B, 0xC2B2AE35])
+    bits = seed[0] * odd[0] + seed[1] * odd[1] + np.arange(count, dtype=np.uint32)
+    bits += jnp.asarray(index).astype(np.uint32) * np.uint32(count)
+    for multiplier in odd:
+        bits = (bits ^ (bits >> 16)) * multiplier
+    return ((bits >> 9).astype(dtype) + 0.5) / 2**23
