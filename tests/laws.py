@@ -17,9 +17,10 @@ def normal(z):
     return -jnp.sum(z**2) / 2
 
 
-def funnel(z, shape=(0.0,)):
+def funnel(z, shape=None):
     """Neal's, in which the log variance has sd 3, less `shape[0]`."""
-    return normal(z[0] / (3 - shape[0])) - (len(z) - 1) * z[0] / 2 + normal(z[1:]) * jnp.exp(-z[0])
+    sd = 3 if shape is None else 3 - shape[0]
+    return normal(z[0] / sd) - (len(z) - 1) * z[0] / 2 + normal(z[1:]) * jnp.exp(-z[0])
 
 
 def draw_funnel(key):

@@ -187,7 +187,9 @@ def test_a_density_with_no_helper_that_outlives_it_is_traced_once():
         spread = jnp.searchsorted(x, x).sum() + jnp.linalg.slogdet(jnp.diag(x))[1]
         return mc.targets.mixture(x.at[jnp.arange(2)].add(1)).sum() + jnp.cumsum(x)[1] + spread
 
-    stage(logdensity, template_of(np.ones(3, "f")), name="logdensity")
+    for _ in range(2):  # at first sight, a second trace shows that it has no state
+        calls.clear()
+        stage(logdensity, template_of(np.ones(3, "f")), name="logdensity")
     assert len(calls) == 1
 
 

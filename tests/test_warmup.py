@@ -57,7 +57,7 @@ def test_the_chains_do_not_sink_into_a_centred_hierarchys_neck(seed, tau, warmup
 
 @pytest.mark.parametrize("seed", [0, slow(1), slow(2)])
 def test_nor_where_the_data_allow_no_spread_at_all(seed):
-    result = fit_centred(91.56, seed)
+    result = fit_centred(91.56, seed, draws=4000)
     assert_moments(result.draws, 0.297, 0.183)
     assert result.stats["n_steps"].mean() < 1000
 

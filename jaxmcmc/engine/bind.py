@@ -47,7 +47,9 @@ class Sampler:
     def warmup(self, key: jax.Array, state: State, steps: int | None = None) -> State:
         """Tune on this one chain, for `steps` or the kernel's default number of steps."""
         job = self._job(_one_chain(state).position)
-        return _warm_up(job, make_schedule(job, 1, 1, 1, steps, False), seed_of(key), state)
+        schedule = make_schedule(job, 1, 1, 1, steps, False)
+        schedule.require_countable()
+        return _warm_up(job, schedule, seed_of(key), state)
 
     def step(self, key: jax.Array, state: State) -> tuple[State, Info]:
         """One transition, with the tuning held fixed."""

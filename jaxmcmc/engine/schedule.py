@@ -25,6 +25,14 @@ class Schedule(NamedTuple):
     def steps(self) -> int:
         return self.draws * self.thin
 
+    def require_countable(self) -> None:
+        if max(self.steps, self.warmup) > MAX_STEPS:
+            raise ValueError(
+                f"A chain can take at most {MAX_STEPS:,} steps in one call (draws times thin, or "
+                "warmup). Use more chains, or continue from result.state; thin and keep save "
+                "memory."
+            )
+
 
 def make_schedule(
     job: Job, chains: int, draws: Any, thin: Any, warmup: Any, resumed: bool
@@ -39,11 +47,6 @@ def make_schedule(
         warmup = 0
     else:
         warmup = -(-tuner.steps(job.target, chains) // length) * length if tuner else WARMUP
-    if max(draws * thin, warmup) > MAX_STEPS:
-        raise ValueError(
-            f"A chain can take at most {MAX_STEPS:,} steps in one call (draws times thin, or "
-            "warmup). Use more chains, or continue from result.state; thin and keep save memory."
-        )
     return Schedule(chains, draws, thin, warmup, length, flexible)
 
 

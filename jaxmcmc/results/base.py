@@ -19,7 +19,7 @@ from jaxmcmc.version import VERSION
 
 def on_host[T](tree: T, purpose: str) -> T:
     if is_traced(tree):
-        raise TypeError(f"{purpose} works on the host. Return the result from jit first.")
+        raise TypeError(f"{purpose} can only be read on the host. Return the result from jit first.")
     return jax.tree.map(np.asarray, tree)
 
 

@@ -38,12 +38,10 @@ class Host:
         self.job, self.schedule = job, schedule = setup.job, setup.schedule
         self.store = InMemory(schedule.chains) if path is None else OnDisk(schedule.chains, path)
         self.store.require_room(job.kept_template, schedule.draws)  # before anything is compiled
+        schedule.require_countable()
         self.stepper = Stepper(setup, keep_warmup, self.store)
-        self.programs, self.leaves, row = (
-            self.stepper.programs,
-            self.stepper.leaves,
-            self.stepper.row,
-        )
+        self.programs, self.leaves = self.stepper.programs, self.stepper.leaves
+        row = self.stepper.row
         self.auditor = None
         if has_conditionals(job.kernel, job.target):
             templates = self.programs.tuning, SEED, job.target.template
@@ -99,9 +97,8 @@ class Host:
             # With no density to evaluate, a trial sweep shows whether the NaN matters.
             seeds = chain_seeds(self.setup.seed, CHECKING, self.schedule.chains)
             seeds, group = stepper.groups.split((seeds, points))[0]
-            for block, counts in stepper.chunk(
-                tuning, seeds, take(seeds, 0), group, 0, 1
-            ).tally.items():
+            trial = stepper.chunk(tuning, seeds, take(seeds, 0), group, 0, 1)
+            for block, counts in trial.tally.items():
                 if np.any(counts["invalid"]):
                     raise ValueError(
                         f"Cannot start chain {np.argmax(counts['invalid'])}: the draw of "

@@ -55,6 +55,7 @@ def run(
         return make_job(logdensity, template, or_default(kernel), data, constraints, keep)
 
     _, job, starts, schedule = prepare(seed, job_for, init, chains, draws, thin, warmup)
+    schedule.require_countable()
     inputs = job, starts.positions, starts.tuning, starts.earlier
     job, positions, tuning, earlier = jax.tree.map(_stopped, inputs)
     points, check = _begin(job, positions, earlier)
