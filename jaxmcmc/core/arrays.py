@@ -1,5 +1,6 @@
 """Small array helpers that work on the host and under a trace."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -95,6 +96,29 @@ def when[T](condition: jax.Array, update: Callable[[T], T], state: T) -> T:
     """`update(state)` if the condition holds. Unlike a branch, this loop of at most one turn is
     skipped under `vmap` too, if no member of the batch needs it."""
     return jax.lax.fori_loop(0, condition.astype(np.int32), lambda _, old: update(old), state)
+
+
+@functools.cache
+def where_they_lie[T](function: Callable[..., T], *static: Any) -> Callable[..., T]:
+    """`function` of `static` and some arrays, compiled if any is on a device, to spare a copy."""
+    plain = functools.partial(function, *static)
+    compiled = jax.jit(plain)
+
+    def call(*arrays: PyTree) -> T:
+        on_device = any(isinstance(x, jax.Array) for x in jax.tree.leaves(arrays))
+        return (compiled if on_device and not is_traced(arrays) else plain)(*arrays)
+
+    return call
+
+
+def fetched[T](tree: T) -> T:
+    """On the host, with all the copies made at once. Traced values stay as they are."""
+    if is_traced(tree):
+        return tree
+    for x in jax.tree.leaves(tree) if not policy().branches else ():
+        if isinstance(x, jax.Array):
+            x.copy_to_host_async()
+    return jax.tree.map(np.asarray, tree)
 
 
 def matmul(a: Any, b: Any) -> Any:

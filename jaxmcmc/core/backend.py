@@ -18,22 +18,31 @@ class Policy(NamedTuple):
     """GPUs round float32 factors to 10 bits by default. On a CPU, asking only picks slower code."""
     vector_bytes: int
     """Short arrays of noise are padded to fill vectors of this size."""
-    block_numbers: int
-    """How many numbers a block of steps may make: what fits a CPU's cache, or keeps a GPU busy."""
     chunk_bytes: int
     """How many bytes of draws one call of a program may return."""
-    rare_refinement: float
-    """Many chains stop refining their steps if a smaller share of trajectories needs it. On a
-    CPU a chain refines alone, and on an accelerator it holds up all the rest."""
+    refined_work: int
+    """How many times its steps a refined trajectory may take. Past that it is shortened instead:
+    an accelerator's run lasts as long as its slowest chain."""
 
 
-_CPU = Policy(True, None, 64, block_numbers=2**14, chunk_bytes=2**21, rare_refinement=0.0005)
-_ACCELERATOR = Policy(
-    False, "highest", 0, block_numbers=2**22, chunk_bytes=2**26, rare_refinement=0.005
-)
+_CPU = Policy(True, None, 64, chunk_bytes=2**21, refined_work=2**10)
+_ACCELERATOR = Policy(False, "highest", 0, chunk_bytes=2**24, refined_work=3)
+
+_CACHE = 2**14
+"""How many numbers stay in a CPU's cache."""
 
 _WIDEST = 256
 """On a CPU, a wider batch of chains falls out of the cache."""
+
+STEP_WORK = 200
+"""What a step costs a CPU besides its density, in numbers computed."""
+
+_SMALL_JOB = 2**18
+"""A CPU computes this many numbers in the time that a GPU takes to launch a step's kernels."""
+
+_TURN, _LAUNCH = 2**16, 2**7
+"""What a turn's bookkeeping and one operation's share of a launch cost a GPU, in numbers that it
+could compute meanwhile for each of some thousands of chains."""
 
 
 class Cost(NamedTuple):
@@ -58,6 +67,37 @@ def on_cpu() -> bool:
     """Whether the program that is being traced is for a CPU."""
     chosen = jax.default_device.value or jax.default_backend()
     return (chosen if isinstance(chosen, str) else chosen.platform) == "cpu"
+
+
+def default_device() -> jax.Device:
+    chosen = jax.default_device.value
+    return chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0]
+
+
+def device_name() -> str:
+    """Empty on a machine that has only CPUs."""
+    if jax.default_backend() == "cpu":
+        return ""
+    return "the CPU" if on_cpu() else default_device().device_kind
+
+
+def following(tree: Any) -> contextlib.AbstractContextManager[Any]:
+    """JAX computes where arrays are committed. If that is another kind of device, plan for it."""
+    for x in jax.tree.leaves(tree):
+        if isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer) and x.committed:
+            device = next(iter(x.sharding.addressable_devices))
+            if (device.platform == "cpu") != on_cpu():
+                return jax.default_device(device)
+    return contextlib.nullcontext()
+
+
+def better_device(cost: Cost, chains: int) -> jax.Device | None:
+    """The CPU, if the user has named no device, and an accelerator would mostly wait."""
+    free = jax.default_device.value is None and jax.process_count() == 1
+    if on_cpu() or not free or chains * (cost.work + STEP_WORK) >= _SMALL_JOB:
+        return None
+    allowed = jax.config.jax_platforms or "cpu"
+    return jax.local_devices(backend="cpu")[0] if "cpu" in allowed else None
 
 
 def policy() -> Policy:
@@ -87,9 +127,53 @@ def batch_width(cost: Cost, chains: int) -> int:
     return min(chains, _WIDEST // 2, max(8, 2**22 // cost.largest)) if shares_matrix else 1
 
 
+def block_steps(cost: Cost, chains: int, size: int) -> int:
+    """How many steps to draw noise for at once, if a step's arrays have up to `size` elements."""
+    if on_cpu():
+        # Steps with loops of their own cost far more than their noise, and gain little.
+        cached = max(_CACHE // (batch_width(cost, chains) * size), 16)
+        length = min(cached, 32 if cost.ragged else 512, 2**20 // (chains * size))
+    else:  # memory allowing, and without wasting much on the steps that fill up a last block
+        length = min(32, 2**25 // (chains * size), 2**30 // (chains * cost.work))
+    return 1 << (max(length, 1).bit_length() - 1)
+
+
+def step_unroll(operations: int) -> int:
+    """How many steps of so many operations an accelerator should fuse. Each costs compiling."""
+    return max(1, 2**12 // operations) if operations <= 2**9 else 1
+
+
+def leapfrog_unroll(size: int, work: int, operations: int) -> int:
+    """Steps for each turn of a trajectory's loop, given the density's `work` and `operations`.
+
+    On an accelerator, they should cost about as much as the rest of the turn does.
+    """
+    if on_cpu():
+        return 1
+    return min(max((_TURN + 32 * size) // (work + _LAUNCH * operations), 1), 8)
+
+
+def draw_overhead(work: int, chains: int) -> float:
+    """What a draw costs besides its moves, in turns of the integrator's loop. Both were measured.
+
+    On a CPU, that is storing it and its share of a call's fixed cost. An accelerator's chains are
+    short, so there it is mostly the draw's share of the warm-up.
+    """
+    return 0.3 + 6000 / (400 + work) * min(1, 16 / chains) if on_cpu() else 3.0
+
+
 def point_width(largest: int, cached: int | None = None) -> int:
     """How many points to evaluate at once. `cached` of them fit a CPU's cache, if that is known."""
-    return (cached or max(128, _CPU.block_numbers // largest)) if on_cpu() else 2**15
+    return (cached or max(128, _CACHE // largest)) if on_cpu() else 2**15
+
+
+def variables_on_device(chains: int, draws: int) -> int:
+    """How many variables' draws to send to an accelerator for diagnostics at a time; 0 for none.
+
+    Fewer draws are ranked on the host in less time than compiling would take.
+    """
+    worthwhile = not on_cpu() and chains >= 64 and 2**16 <= chains * draws <= 2**25
+    return min(max(2**23 // (chains * draws), 1), 64) if worthwhile else 0
 
 
 def group_width(cost: Cost, chains: int) -> int:
@@ -102,10 +186,13 @@ def group_width(cost: Cost, chains: int) -> int:
     return max(1, chains // cores()) if cores() > max(groups, 4) else -(-chains // groups)
 
 
+GPU_OPTIONS: dict[str, Any] = {}
+
+
 def compiler_options(cost: Cost, arrays: Sequence[Any], dtype: Any, level: int) -> dict[str, Any]:
     """For a program that reads these arrays. `level` is how hard to optimise it, from 0 to 3."""
     if not on_cpu():
-        return {}
+        return dict(GPU_OPTIONS)
     options: dict[str, Any] = {
         "xla_backend_optimization_level": level,
         "xla_llvm_disable_expensive_passes": True,  # they cost compiling and gain nothing here

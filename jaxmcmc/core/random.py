@@ -14,11 +14,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import Primitive
-from jax.interpreters import batching, mlir
 
 from jaxmcmc.core.arrays import namespace
 from jaxmcmc.core.backend import policy
+from jaxmcmc.core.markers import padding
 
 Seed = tuple[Any, Any]
 """Two uint32 arrays of one shape."""
@@ -126,14 +125,6 @@ class Stream:
         padded = padding.bind(convert(self.seed((size + spare,)), self.dtype))
         self._used -= spare
         return lax.optimization_barrier(padded[:size]).reshape(shape)
-
-
-padding = Primitive("jaxmcmc_padding")
-"""Keeps XLA from dropping the elements that go unused. A batch in lanes does drop them."""
-padding.def_impl(lambda x: x)
-padding.def_abstract_eval(lambda kind: kind)
-batching.defvectorized(padding)
-mlir.register_lowering(padding, mlir.lower_fun(lax.optimization_barrier, multiple_results=False))
 
 
 def stream_in_loop(seed: Seed, step: Any, dtype: Any) -> Stream:

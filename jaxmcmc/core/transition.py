@@ -67,7 +67,8 @@ class Transition(Struct):
     """Whether a step's work varies so much that a CPU should take the chains one by one."""
     in_step: ClassVar[bool] = False
     """Whether, though ragged, most chains do the same work, so that many make a good batch."""
-
+    flattens: ClassVar[bool] = False
+    """Whether an accelerator should flatten its loops, so that no chain waits for another's."""
     uses_density: ClassVar[bool] = True
     """False for a draw from a conditional that the user wrote."""
 
@@ -223,6 +224,12 @@ class MoveTuner(Tuner):
         self, target: Target, noise: PyTree, point: Point, shared: PyTree, scratch: PyTree
     ) -> tuple[Point, Info, PyTree, PyTree]:
         """`explore`, for such a round."""
+        raise NotImplementedError
+
+    def move(
+        self, target: Target, noise: PyTree, point: Point, shared: PyTree, scratch: PyTree
+    ) -> tuple[Point, Info, PyTree, PyTree]:
+        """`explore`, for any other round."""
         raise NotImplementedError
 
     def current(self, shared: PyTree) -> PyTree:

@@ -79,7 +79,7 @@ def nested_rhat(x: ArrayLike, superchains: int | Sequence[int] | np.ndarray) -> 
     members = _members(superchains, chains=len(draws))
     if members.shape[1] == draws.shape[1] == 1:
         raise ValueError("each superchain needs more than one chain or more than one draw")
-    return estimators.evaluate(lambda batch: [estimators.nested_rhat(batch, members)], draws)[0]
+    return estimators.evaluate(estimators.nested_rhat, draws, members)[0]
 
 
 def autocorrelation(x: ArrayLike, max_lag: int | None = None) -> Array:
@@ -107,7 +107,7 @@ def _of_split_chains(estimator: Callable[[Batch], Array], x: ArrayLike, name: st
             stacklevel=3,
         )
         estimator = estimators.unknown
-    return estimators.evaluate(lambda batch: [estimator(batch)], draws)[0]
+    return estimators.evaluate(estimator, draws)[0]
 
 
 def _members(superchains: int | Sequence[int] | np.ndarray, chains: int) -> np.ndarray:

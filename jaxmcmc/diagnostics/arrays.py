@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -84,6 +85,18 @@ def map_variables(fn: Callable[[Array], Sequence[Array]], x: Array) -> list[Arra
     whole = xp is jnp or math.prod(shape) <= count
     joined = next(outputs) if whole else _join(outputs, math.prod(shape))
     return [xp.moveaxis(y, 0, -1).reshape((*y.shape[1:], *shape))[()] for y in joined]
+
+
+def map_on_device(fn: Callable[[Array], Sequence[Array]], x: np.ndarray, count: int) -> list[Array]:
+    """The same for blocks shaped (chain, draw, `count`), so that a compiled `fn` has one shape."""
+    chains, draws, *shape = x.shape
+    flat, outputs = x.reshape(chains, draws, -1), []
+    with jax.enable_x64(True):
+        for first in range(0, flat.shape[2], count):
+            block = jnp.asarray(flat[..., first : first + count])
+            outputs.append(fn(jnp.pad(block, ((0, 0), (0, 0), (0, count - block.shape[2])))))
+    joined = (np.concatenate(each)[: flat.shape[2]] for each in zip(*outputs))
+    return [y.reshape(shape)[()] for y in joined]
 
 
 def _join(outputs: Iterator[Sequence[np.ndarray]], variables: int) -> list[np.ndarray]:

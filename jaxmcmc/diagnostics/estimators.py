@@ -3,25 +3,37 @@
 Each function returns one value per variable, or a tuple of such values.
 """
 
+import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from typing import Any
 
+import jax
 import numpy as np
 
 from jaxmcmc.core.arrays import namespace
-from jaxmcmc.diagnostics.arrays import Array, as_float, map_variables
+from jaxmcmc.core.backend import variables_on_device
+from jaxmcmc.diagnostics.arrays import Array, as_float, map_on_device, map_variables
 from jaxmcmc.diagnostics.batch import MIN_DRAWS, Batch, Moments, padded_length, power
 from jaxmcmc.diagnostics.ranks import fold, normal_scores
 
 
-def evaluate(estimator: Callable[[Batch], Sequence[Array]], x: Array) -> list[Array]:
+def evaluate(estimator: Callable[..., Any], x: Array, *arguments: Array) -> list[Array]:
     """Each of the estimator's values for every variable of `x`; NaN if a draw is not finite."""
+    if namespace(x) is np and (count := variables_on_device(*x.shape[:2])) and x.size:
+        return map_on_device(lambda block: _compiled(estimator, block, *arguments), x, count)
+    return map_variables(lambda block: _of_block(estimator, block, *arguments), x)
 
-    def one_batch(block: Array) -> list[Array]:
-        batch = Batch(block)
-        return [batch.xp.where(batch.finite, value, np.nan) for value in estimator(batch)]
 
-    return map_variables(one_batch, x)
+def _of_block(estimator: Callable[..., Any], block: Array, *arguments: Array) -> list[Array]:
+    batch = Batch(block)
+    values = jax.tree.leaves(estimator(batch, *arguments))
+    return [batch.xp.where(batch.finite, value, np.nan) for value in values]
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _compiled(estimator: Callable[..., Any], block: Array, *arguments: Array) -> list[Array]:
+    return _of_block(estimator, block.transpose(2, 0, 1), *arguments)
 
 
 def rhat(batch: Batch) -> Array:
@@ -31,7 +43,7 @@ def rhat(batch: Batch) -> Array:
 def nested_rhat(batch: Batch, members: np.ndarray) -> Array:
     """`members` holds the indices of one superchain's chains in each row."""
     if batch.draws >= MIN_DRAWS:
-        members = np.hstack([members, members + members.size])
+        members = namespace(members).hstack([members, members + members.size])
 
     def ratio(moments: Moments) -> Array:
         means = moments.means[:, members]

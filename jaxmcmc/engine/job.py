@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxmcmc.constraints import Constraint, Integer, real
 from jaxmcmc.core.arrays import PyTree, default_float, default_int, is_float, is_traced, namespace
-from jaxmcmc.core.backend import Cost
+from jaxmcmc.core.backend import Cost, policy
 from jaxmcmc.core.inputs import stage_density
 from jaxmcmc.core.names import named_leaves
 from jaxmcmc.core.struct import Struct, static
@@ -50,6 +50,11 @@ class Job(Struct):
     @property
     def ragged(self) -> bool:
         return any(kernel.ragged for kernel in self.kernels)
+
+    @property
+    def flat(self) -> bool:
+        """Whether its chains step in `engine.flat`'s loop."""
+        return self.kernel.flattens and not policy().branches
 
     @property
     def cost(self) -> Cost:

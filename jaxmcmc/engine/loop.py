@@ -1,116 +1,39 @@
-"""The one stepping loop, which all three interfaces compile.
+"""The stepping loop, which all three interfaces compile.
 
-An outer loop draws the noise of a block of steps at once and an inner loop spends it. XLA turns a
-small inner loop into a single kernel. Blocks lie at fixed step numbers, so cutting a run into
-calls changes no bit of it.
+An outer loop draws the noise of a block of steps at once and an inner loop spends it. On a CPU,
+XLA turns a small inner loop into a single kernel. On an accelerator it is unrolled. Blocks lie at
+fixed step numbers, so cutting a run into calls changes no bit of it.
 """
 
-import functools
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
 from jaxmcmc.core.arrays import PyTree, select, size_of, take, template_of, zeros_of
-from jaxmcmc.core.backend import batch_width, policy
-from jaxmcmc.core.random import MAX_STEPS, Seed, Stream
-from jaxmcmc.core.target import Point
+from jaxmcmc.core.backend import block_steps, policy, step_unroll
+from jaxmcmc.core.random import Seed, Stream
 from jaxmcmc.core.transition import Info
 from jaxmcmc.engine.batching import over_chains
+from jaxmcmc.engine.flat import advance_flat
 from jaxmcmc.engine.job import Job
-from jaxmcmc.tracing.staging import Staged, stage
-
-EXACT_STEPS = {np.dtype(np.float32): 2**12, np.dtype(np.float64): MAX_STEPS}
-"""Shares of acceptance are rounded so that this many add up exactly, wherever a run is cut."""
-
-_FIXED_STEPS = 16
-
-Tally = dict[str, dict[str, jax.Array]]
-"""Counts of acceptances and faults, by Gibbs block ("" without blocks) and then by name."""
-
-
-class Routine(NamedTuple):
-    """What one chain does."""
-
-    noise: Callable[[Stream, jax.Array], PyTree]
-    """From a step's stream and its number."""
-    step: Callable[[PyTree, PyTree], tuple[PyTree, Info, PyTree]]
-    """From the noise and the carry to the next carry, the step's info and a row to record. It is
-    called several times for its shapes, so jit it."""
-    store: Callable[[PyTree], PyTree]
-    """From a row to what is stored. It runs outside the inner loop, on a block of rows at once."""
-    job: Job
-
-
-class Progress(NamedTuple):
-    carry: PyTree
-    tally: Tally
-    rows: PyTree
-
-
-def moving(job: Job, tuning: PyTree) -> Routine:
-    """The kernel's moves. The carry is a point, and what is stored is a draw and its stats."""
-    kernel, target = job.kernel, job.target
-
-    @jax.jit
-    def step(noise: PyTree, point: Point) -> tuple[Point, Info, PyTree]:
-        point, info = kernel.move(target, noise, point, tuning)
-        stats = info.stats | ({} if point.lp is None else {"lp": point.lp})
-        return point, _summable(info), (point.x, stats)
-
-    return Routine(
-        lambda stream, _: kernel.noise(target, stream, tuning),
-        step,
-        lambda row: (job.kept(row[0]), row[1]),
-        job,
-    )
-
-
-def watched(
-    routine: Routine,
-    points: Point,
-    observe: Callable[[Point, Info], PyTree],
-    room: int,
-    slot: Callable[[jax.Array], jax.Array],
-) -> tuple[Routine, tuple[Point, PyTree]]:
-    """Moves whose carry also has `room` rows for what `observe` sees. Step t fills `slot(t)`."""
-
-    @jax.jit
-    def step(noise: PyTree, carry: tuple[Point, PyTree]) -> tuple[PyTree, Info, PyTree]:
-        (own, index), (point, seen) = noise, carry
-        point, info, row = routine.step(own, point)
-        return (point, _put(seen, take(observe(point, info), None), index, 0)), info, row
-
-    point, info, _ = jax.eval_shape(routine.step, _noise_of(routine).output, template_of(points, 1))
-    seen = zeros_of(jax.eval_shape(observe, point, info), len(points.lp), room)
-    watching = routine._replace(noise=lambda s, t: (routine.noise(s, t), slot(t)), step=step)
-    return watching, (points, seen)
-
-
-def _noise_of(routine: Routine) -> Staged:
-    def noise(t: jax.Array) -> PyTree:
-        word = t.astype(np.uint32)
-        return routine.noise(Stream((word, word), t, routine.job.target.dtype), t)
-
-    return stage(noise, jax.ShapeDtypeStruct((), np.int32), name="noise")
+from jaxmcmc.engine.routine import Progress, Routine, Watch, tally_of
+from jaxmcmc.tracing.outline import outline
+from jaxmcmc.tracing.staging import stage
 
 
 def block_length(routine: Routine, carry: PyTree, limit: int) -> int:
-    """As many steps as keep a block's arrays in cache, or on a GPU keep it busy."""
-    chains = len(jax.tree.leaves(carry)[0])
-    noise = _noise_of(routine)
-    row = jax.eval_shape(routine.step, noise.output, template_of(carry, skip_axes=1))[2]
+    """How many steps share one batch of noise."""
+    if routine.job.flat:
+        return 1
+    chains, own = len(jax.tree.leaves(carry)[0]), template_of(carry, skip_axes=1)
+    routine = routine.with_more_noise(own) if _is_straight(routine.job) else routine
+    noise = routine.staged_noise()
+    row = jax.eval_shape(routine.step, noise.output, own)[2]
     store = stage(routine.store, row, name="keep")
     sizes = (size_of(noise.output), size_of(row) // 2, noise.trace.largest, store.trace.largest)
-    size, cache = max(1, *sizes), policy().block_numbers
-    # Steps with loops of their own cost far more than their noise, and gain little from a block.
-    cost = routine.job.cost
-    length = min(max(cache // (batch_width(cost, chains) * size), 16), 32 if cost.ragged else 512)
-    length = min(length, max(1, max(cache, 2**20) // (chains * size)))
-    return min(1 << (length.bit_length() - 1), limit)
+    return min(block_steps(routine.job.cost, chains, max(1, *sizes)), limit)
 
 
 def rows_per_block(block: int, thin: int) -> int:
@@ -142,40 +65,43 @@ def advance(
     Returns the carry, the tally and `capacity` rows from `first_row` on, all with a leading chain
     axis. Only the rows whose last step was taken in this call are meaningful.
     """
-    chains, starts_at_zero = len(seeds[0]), isinstance(start, int) and start == 0
+    job, own = routine.job, template_of(carry, skip_axes=1)
+    one_block = capacity == block and thin == 1 and isinstance(start, int) and start == 0
     start, stop = jnp.asarray(start, jnp.int32), jnp.asarray(stop, jnp.int32)
-    rows, base = min(rows_per_block(block, thin), capacity), first_row(start, block, thin)
+    if routine.watch and not job.flat:
+        routine, carry = _watched(routine, routine.watch, carry)
+        sizes = {"block": block, "capacity": capacity, "thin": thin, "origin": origin}
+        (carry, seen), *rest, _ = advance(routine, seeds, common, carry, start, stop, **sizes)
+        return Progress(carry, *rest, seen)
+    if straight := _is_straight(job):
+        routine = routine.with_more_noise(own)
 
     @jax.jit
     def noise_at(t: jax.Array, seed: Seed) -> PyTree:
-        return routine.noise(Stream(seed, origin + t, routine.job.target.dtype, common), t)
+        return routine.noise(Stream(seed, origin + t, job.target.dtype, common), t)
 
-    seed, own = template_of((seeds, carry), skip_axes=1)
-    _, info, row = jax.eval_shape(routine.step, jax.eval_shape(noise_at, start, seed), own)
-    store, nothing = jax.jit(jax.vmap(routine.store)), jax.eval_shape(_tally, info)
-    together = 1 if policy().branches or routine.job.ragged else min(block, _FIXED_STEPS)
+    if job.flat:
+        return advance_flat(routine, noise_at, seeds, carry, start, stop, capacity, thin)
+    chains, base = len(seeds[0]), first_row(start, block, thin)
+    rows, store = min(rows_per_block(block, thin), capacity), jax.jit(jax.vmap(routine.store))
+    _, info, row = jax.eval_shape(
+        routine.step, jax.eval_shape(noise_at, start, take(seeds, 0)), own
+    )
+    nothing = jax.eval_shape(tally_of, info)
 
     def run_block(index: jax.Array, state: Progress) -> Progress:
         first = index * block
-        low, high = jnp.maximum(start, first), jnp.minimum(stop, first + block)
+        low, high = jnp.maximum(start, first) - first, jnp.minimum(stop - first, block)
         offset = jnp.minimum(first // thin - base, capacity - rows)
+        window = _Rows(block, rows, thin, (base + offset) * thin - first)
 
         def run_chain(seed: Seed, carry: PyTree) -> Progress:
             noise = jax.vmap(noise_at, (0, None))(first + jnp.arange(block, dtype=jnp.int32), seed)
-
-            def run_step(t: jax.Array, state: Progress, keep: Callable[..., PyTree]) -> Progress:
-                carry, tally, recent = state
-                moved, info, row = routine.step(_get(noise, t - first), carry)
-                if rows:
-                    # Every step overwrites its draw's row, which is cheaper than asking whether to.
-                    slot = lax.div(t, jnp.int32(thin)) - base - offset
-                    recent = _put(recent, take(keep(row, _get(recent, slot)), None), slot, 0)
-                counted = jax.tree.map(jnp.add, tally, _tally(info))
-                return Progress(keep(moved, carry), keep(counted, tally), recent)
-
             fresh = Progress(carry, zeros_of(nothing), zeros_of(row, rows))
-            carry, tally, recent = _steps(low, high, run_step, fresh, together)
-            return Progress(carry, tally, store(recent))
+            done = (_all_steps if straight else _some_steps)(
+                routine, noise, fresh, low, high, window
+            )
+            return done._replace(rows=store(done.rows))
 
         def merge(whole: jax.Array, new: jax.Array) -> jax.Array:
             if thin > 1 or capacity % block:  # the last block may overlap the one before
@@ -184,36 +110,83 @@ def advance(
                 new = jnp.where(fresh.reshape(1, rows, *[1] * (new.ndim - 2)), new, old)
             return _put(whole, new, offset, 1)
 
-        carry, tally, recent = over_chains(routine.job, run_chain)(seeds, state.carry)
+        carry, tally, recent, _ = over_chains(job, run_chain)(seeds, state.carry)
         stored = jax.tree.map(merge, state.rows, recent) if rows else state.rows
         return Progress(carry, jax.tree.map(jnp.add, state.tally, tally), stored)
 
     kept = jax.eval_shape(routine.store, row)
     stored = jax.tree.map(lambda x: lax.empty((chains, capacity, *x.shape), x.dtype), kept)
     state = Progress(carry, zeros_of(nothing, chains), stored)
-    if capacity == block and thin == 1 and starts_at_zero:  # one block, so less to compile
+    if one_block:  # less to compile
         return run_block(jnp.int32(0), state)
     return lax.fori_loop(start // block, -(-stop // block), run_block, state)
 
 
-def _steps(
-    low: Any, high: Any, step: Callable[..., PyTree], state: PyTree, together: int
-) -> PyTree:
-    """A loop of `step(t, state, keep)`, in which `keep(new, old)` picks what a step leaves behind.
+class _Rows(NamedTuple):
+    """The draws that a block of so many steps stores."""
 
-    The host waits for a GPU at each turn of a loop of unknown length, but not of one of fixed
-    length, so steps go `together`. Those that fill up the last such loop leave nothing behind.
-    """
-    if together == 1:
-        return lax.fori_loop(low, high, lambda t, state: step(t, state, lambda new, _: new), state)
+    block: int
+    count: int
+    thin: int
+    begin: jax.Array
+    """The first step of the first one, counted from the block's."""
 
-    def run_together(index: jax.Array, state: PyTree) -> PyTree:
-        def masked(state: PyTree, t: jax.Array) -> tuple[PyTree, None]:
-            return step(jnp.minimum(t, high - 1), state, functools.partial(select, t < high)), None
 
-        return lax.scan(masked, state, low + index * together + lax.iota(np.int32, together))[0]
+def _some_steps(
+    routine: Routine, noise: PyTree, first: Progress, low: Any, high: Any, rows: _Rows
+) -> Progress:
+    """Steps `low` to `high` of a block."""
 
-    return lax.fori_loop(0 * low, -((low - high) // together), run_together, state)
+    def run_step(index: jax.Array, state: Progress) -> Progress:
+        carry, info, row = routine.step(_get(noise, index), state.carry)
+        # Every step overwrites its draw's row, which is cheaper than asking whether to.
+        slot = lax.div(index - rows.begin, jnp.int32(rows.thin))
+        recent = _put(state.rows, take(row, None), slot, 0) if rows.count else state.rows
+        return Progress(carry, jax.tree.map(jnp.add, state.tally, tally_of(info)), recent)
+
+    return lax.fori_loop(low, high, run_step, first)
+
+
+def _all_steps(
+    routine: Routine, noise: PyTree, first: Progress, low: Any, high: Any, rows: _Rows
+) -> Progress:
+    """The same in a loop of fixed length, for which an accelerator's host need not wait."""
+
+    def run_step(state: PyTree, each: tuple[jax.Array, PyTree]) -> tuple[PyTree, PyTree]:
+        (carry, tally), (taken, noise) = state, each
+        moved, info, row = routine.step(noise, carry)
+        after = moved, jax.tree.map(jnp.add, tally, tally_of(info))
+        return select(taken, after, state), row
+
+    step = outline(routine.traced_step(template_of(first.carry))[0], rules=False)
+    unroll = 1 if {"while", "scan"} & step.primitives else step_unroll(step.operations)
+    index = jnp.arange(rows.block, dtype=jnp.int32)
+    steps = lax.optimization_barrier((low <= index) & (index < high)), noise
+    (carry, tally), every = lax.scan(run_step, first[:2], steps, unroll=unroll)
+    last = rows.begin + rows.thin * jnp.arange(1, rows.count + 1, dtype=jnp.int32) - 1
+    return Progress(carry, tally, take(every, jnp.clip(last, 0, rows.block - 1)))
+
+
+def _is_straight(job: Job) -> bool:
+    return not job.ragged and not policy().branches
+
+
+def _watched(routine: Routine, watch: Watch, carry: PyTree) -> tuple[Routine, PyTree]:
+    """With the watch's record in the carry."""
+
+    @jax.jit
+    def step(noise: PyTree, both: tuple[PyTree, PyTree]) -> tuple[PyTree, Info, PyTree]:
+        (own, slot), (carry, seen) = noise, both
+        carry, info, row = routine.step(own, carry)
+        return (carry, _put(seen, take(watch.observe(carry, info), None), slot, 0)), info, row
+
+    def noise(stream: Stream, t: jax.Array) -> PyTree:
+        return routine.noise(stream, t), watch.slot(t)
+
+    after = jax.eval_shape(routine.step, routine.staged_noise().output, template_of(carry, 1))
+    chains = len(jax.tree.leaves(carry)[0])
+    seen = zeros_of(jax.eval_shape(watch.observe, *after[:2]), chains, watch.room)
+    return routine._replace(noise=noise, step=step, watch=None), (carry, seen)
 
 
 def _get(tree: PyTree, index: jax.Array) -> PyTree:
@@ -230,23 +203,3 @@ def _put(tree: PyTree, update: PyTree, index: jax.Array, axis: int) -> PyTree:
         return lax.dynamic_update_slice_in_dim(x, new, index, axis, allow_negative_indices=False)
 
     return jax.tree.map(put, tree, update)
-
-
-def _tally(info: Info) -> Tally:
-    def number(event: jax.Array) -> jax.Array:
-        return event.astype(jnp.int32) if event.dtype == bool else event
-
-    blocks = info.blocks or {"": info}
-    events = {name: each.faults | {"accepted": each.accepted} for name, each in blocks.items()}
-    return jax.tree.map(number, events)
-
-
-def _summable(info: Info) -> Info:
-    def rounded(share: Any) -> Any:
-        if (dtype := jnp.result_type(share)) not in EXACT_STEPS:
-            return share
-        grid = 2 ** (np.finfo(dtype).nmant + 1) / EXACT_STEPS[dtype]
-        return jnp.round(share * grid) / grid
-
-    blocks = info.blocks and {name: _summable(each) for name, each in info.blocks.items()}
-    return info.replace(accepted=jax.tree.map(rounded, info.accepted), blocks=blocks)

@@ -101,7 +101,9 @@ def read_init(init: Any, chains: int | None, seed: Seed) -> Starts:
 
     def require_room(position: PyTree) -> None:
         needed = _COPIES * wanted * bytes_of(position)
-        require_memory(needed, "Use fewer chains: each must keep a state of its own.", f"{wanted:,} chains")
+        require_memory(
+            needed, "Use fewer chains: each must keep a state of its own.", f"{wanted:,} chains"
+        )
 
     def repeated(position: PyTree) -> PyTree:
         require_room(position := as_position(position))

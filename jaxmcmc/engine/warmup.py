@@ -1,17 +1,28 @@
 """The warm-up driver: rounds in which the chains explore apart, and then pool."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from jaxmcmc.core.arrays import PyTree, cond, namespace, repeat, take, zeros_of
+from jaxmcmc.core.arrays import (
+    PyTree,
+    cond,
+    namespace,
+    repeat,
+    take,
+    when,
+    where_they_lie,
+    zeros_of,
+)
 from jaxmcmc.core.random import Seed
 from jaxmcmc.core.target import Point
-from jaxmcmc.core.transition import Info, WarmupSchedule, Window
+from jaxmcmc.core.transition import Info, MoveTuner, WarmupSchedule, Window
 from jaxmcmc.engine.job import Job
-from jaxmcmc.engine.loop import Routine, advance, block_length, moving
+from jaxmcmc.engine.loop import advance, block_length
+from jaxmcmc.engine.routine import Routine, moving
 from jaxmcmc.engine.schedule import Schedule
 
 
@@ -81,7 +92,7 @@ def explore(
     chains, steps = (warmup.points, warmup.scratch), warmup.next_round(length)
     blocks = -(-length // block_length(routine, chains, length))
     sizes = {"block": -(-length // blocks), "capacity": length, "origin": warmup.done}
-    chains, _, rows = advance(routine, seeds, common, chains, 0, steps, **sizes)
+    chains, _, rows, _ = advance(routine, seeds, common, chains, 0, steps, **sizes)
     return Round(*chains, *rows)
 
 
@@ -94,7 +105,9 @@ def pool(job: Job, warmup: Warmup, explored: Round, steps: Any, length: int) -> 
         window = Window(explored.seen, explored.accepted, done, warmup.total)
         shared, scratch = tuner.pool(job.target, warmup.shared, explored.scratch, window)
         sources = tuner.sources(shared)
-        points = explored.points if sources is None else take(explored.points, sources)
+        points = explored.points
+        if sources is not None:
+            points = where_they_lie(take)(points, sources)
         total = namespace(done).where(tuner.settled(shared), done, warmup.total)
         return Warmup(shared, points, scratch, done, total)
 
@@ -111,7 +124,7 @@ def tune(
 
     def one_round(state: tuple[Warmup, PyTree]) -> tuple[Warmup, PyTree]:
         warmup, _ = state
-        explored = explore(job, seeds, take(seeds, 0), warmup, length, keep)
+        explored = _round(job, seeds, warmup, length, keep)
         return pool(job, warmup, explored, warmup.next_round(length), length), explored.x
 
     def unfinished(state: tuple[Warmup, PyTree]) -> jax.Array:
@@ -120,6 +133,23 @@ def tune(
 
     x = zeros_of(take(warmup.points.x, 0), len(seeds[0]), length) if keep else None
     return jax.lax.while_loop(unfinished, one_round, (warmup, x))
+
+
+def _round(job: Job, seeds: Seed, warmup: Warmup, length: int, keep: bool) -> Round:
+    tuner, common = job.tuner, take(seeds, 0)
+    if not (job.flat and isinstance(tuner, MoveTuner)):
+        return explore(job, seeds, common, warmup, length, keep)
+
+    # The choice is made for the whole round, so that the kernel's own loop can be flattened.
+    def by(method: Callable[..., PyTree], before: Round) -> Round:
+        start = warmup._replace(points=before.points, scratch=before.scratch)
+        return explore(job, seeds, common, start, length, keep, method)
+
+    burn_in, move = functools.partial(by, tuner.burn_in), functools.partial(by, tuner.move)
+    chains, burning = (warmup.points, warmup.scratch), tuner.burning_in(warmup.shared)
+    _, _, *record = jax.eval_shape(burn_in, Round(*chains, None, None, None))
+    first = Round(*chains, *zeros_of(record))
+    return when(~burning, move, when(burning, burn_in, first))
 
 
 def warm_up(

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxmcmc.core.arrays import PyTree
+from jaxmcmc.core.arrays import PyTree, select
 from jaxmcmc.core.random import Seed, Stream
 from jaxmcmc.core.target import Point, Target
 from jaxmcmc.core.transition import Info, Tuner
@@ -15,6 +15,7 @@ from jaxmcmc.hmc.base import GradientKernel, shared_uniforms
 from jaxmcmc.hmc.integrator import Coefficients, IntegratorState, Leapfrog
 from jaxmcmc.hmc.trajectory import MAX_LEAPFROGS, accept_end, info_of, refine
 from jaxmcmc.hmc.tuning import Feedback
+from jaxmcmc.tracing.flattening import flattenable_loop
 from jaxmcmc.tracing.gradient import why_no_gradient
 
 
@@ -37,6 +38,7 @@ class Auto(GradientKernel):
     """
 
     uses_gradient = False  # it does where it can, but it does not need one
+    flattens = True
 
     def __init__(self, *, target_acceptance: float = 0.92) -> None:
         vars(self).update(step_size=None, target_acceptance=target_acceptance)
@@ -81,7 +83,7 @@ class Auto(GradientKernel):
 
         zero, nothing = jnp.int32(0), Feedback().pack(target.dtype)
         first = _Progress(point, point.lp, nothing, zero, zero, jnp.asarray(False))
-        last = lax.while_loop(lambda now: now.trajectories < tuning.repeats, move, first)
+        last = flattenable_loop(lambda now: now.trajectories < tuning.repeats, move, first)
         return last.point, info_of(last.point, last.energy, last.feedback)
 
 
@@ -109,10 +111,7 @@ def _move(
         return IntegratorState(point.replace(x=x), rest, rest, zero), hastings
 
     start, hastings = lax.cond(independent, at_proposal, with_momentum)
-    steps, most = (
-        jnp.where(independent, 1, length[1]),
-        jnp.where(independent, 0, tuning.refinements),
-    )
+    steps, most = select(independent, (1, 0), (length[1], tuning.refinements))
     refined = refine(leapfrog, start, Coefficients.rotation, length[0], steps, most, log_uniform)
     path = refined.path._replace(stopped=refined.path.stopped & ~independent)
     cooling = jnp.where(refined.reversible, start.kinetic - path.end.kinetic, -jnp.inf)

@@ -6,11 +6,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmcmc.core.arrays import namespace
-from jaxmcmc.core.backend import policy
+from jaxmcmc.core.backend import draw_overhead
 from jaxmcmc.core.target import Target
 from jaxmcmc.core.transition import WarmupSchedule
 from jaxmcmc.hmc.independence import StudentProposal
-from jaxmcmc.hmc.trajectory import MAX_REFINEMENTS
+from jaxmcmc.hmc.trajectory import MAX_REFINEMENTS, unroll_for
 from jaxmcmc.hmc.tuning import Tuning
 from jaxmcmc.hmc.warmup.settings import SETTINGS
 from jaxmcmc.hmc.warmup.tuner import GradientTuner, Shared
@@ -59,22 +59,22 @@ class AutoTuner(GradientTuner):
     def choose_moves(self, target: Target, shared: Shared) -> AutoTuning:
         tuning, step, fit = super().choose_moves(target, shared), shared.step, shared.fit
         xp, walled = namespace(step), step.shortening < 1
-        # What a draw costs besides its moves, in evaluations: storing it, and its share of a call.
+        # Costs are in turns of the integrator's loop, of which a proposal takes one.
         work = target.size + sum(trace.work for trace in traces_in(target))
-        storing, call, evaluation = SETTINGS.overheads
-        overhead = storing + call / (evaluation + work) * min(1, 16 / shared.schedule.chains)
+        overhead = draw_overhead(work, shared.schedule.chains)
+        turns = xp.maximum(step.cost / unroll_for(target), 1)
 
         # The proposal frees a chain from the tails. Where one step turns a quarter, few are needed.
-        wanted = xp.where(walled, 1, xp.clip(step.cost - 1.2 + (overhead - 1) / 2, 0.1, 1))
+        wanted = xp.where(walled, 1, xp.clip(turns - 1.2 + (overhead - 1) / 2, 0.1, 1))
         success = (step.independent_accepted + 0.1) / (step.independent + 0.2)
-        rate = wanted * xp.clip(3 * success * (step.cost + 1), SETTINGS.least_proposals, 1)
+        rate = wanted * xp.clip(3 * success * (turns + 1), SETTINGS.least_proposals, 1)
         rate *= target.context is None  # a block's conditional moves, so no fit to it holds
 
         # Where one step turns a quarter, theory knows the decay better than a short history does.
         theory = -xp.log1p(-SETTINGS.gaussian_decay * step.passing / fit.width**2)
         decay = xp.maximum(fit.decay, xp.where((step.cost < 1.5) & ~walled, theory, 0))
         # This maximises tanh(decay * repeats / 2), the ESS of a draw, over its cost.
-        cost = step.cost + rate
+        cost = turns + rate
         best = xp.maximum(2 * xp.cbrt(0.75 * decay * overhead / cost), SETTINGS.least_decay) / decay
         most = xp.minimum(SETTINGS.budget // (step.dearest + rate), 2 * tuning.repeats)
         # Paths that have shrunk to nothing, as at an undeclared integer, gain nothing by repeats.
@@ -89,7 +89,10 @@ class AutoTuner(GradientTuner):
 
     def finish(self, target: Target, shared: Shared) -> AutoTuning:
         tuning = super().finish(target, shared)
+        if (unroll := unroll_for(target)) > 1:  # a turn's spare steps are paid for, so use them
+            finest = namespace(tuning).minimum(tuning.step_size, tuning.longest / unroll)
+            tuning = tuning.replace(step_size=finest)
         if shared.schedule.chains < SETTINGS.many_chains:
             return tuning
-        needed = shared.step.refined >= policy().rare_refinement
+        needed = shared.step.refined >= SETTINGS.rare_refinement
         return tuning.replace(refinements=tuning.refinements * needed.astype(np.int32))

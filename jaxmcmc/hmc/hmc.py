@@ -14,7 +14,14 @@ from jaxmcmc.core.target import Point, Target
 from jaxmcmc.core.transition import Info
 from jaxmcmc.hmc.base import GradientKernel, shared_uniforms
 from jaxmcmc.hmc.integrator import Coefficients, Leapfrog
-from jaxmcmc.hmc.trajectory import MAX_LEAPFROGS, UNSTABLE, accept_end, info_of, integrate
+from jaxmcmc.hmc.trajectory import (
+    MAX_LEAPFROGS,
+    UNSTABLE,
+    accept_end,
+    info_of,
+    integrate,
+    unroll_for,
+)
 from jaxmcmc.hmc.tuning import Tuning
 
 
@@ -37,12 +44,12 @@ class HMC(GradientKernel):
     ) -> tuple[Point, Info]:
         momentum, log_uniform, jitter = noise
         leapfrog = Leapfrog(target, tuning.metric)
-        start, coefficients = (
-            leapfrog.start(point, momentum),
-            Coefficients.leapfrog(tuning.step_size),
-        )
-        path = integrate(leapfrog, start, coefficients, self.steps or _steps(tuning, jitter))
-        errors = jnp.where(path.stopped, jnp.inf, path.errors(start))
+        start, unroll = leapfrog.start(point, momentum), unroll_for(target)
+        if self.steps:  # so that it is not rounded
+            unroll = max(each for each in range(1, unroll + 1) if not self.steps % each)
+        steps = self.steps or _steps(tuning, jitter)
+        path = integrate(leapfrog, start, Coefficients.leapfrog(tuning.step_size), steps, unroll)
+        errors = jnp.where(path.stopped, jnp.inf, path.errors)
         point, feedback = accept_end(
             log_uniform, point, path, start.kinetic - path.end.kinetic, errors
         )

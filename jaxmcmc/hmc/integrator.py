@@ -40,6 +40,17 @@ class Coefficients(NamedTuple):
         """Exact for a standard normal with any mean: the step turns (z, p) through `size`."""
         return cls(jnp.sin(size), jnp.tan(size / 2))
 
+    def error_from_forces(self, start: IntegratorState, end: IntegratorState) -> jax.Array:
+        """The energy error of any number of these steps, if the trapezoid rule held for the forces.
+
+        A step gains kick h.(f + f') + kick^2 (f'^2 - f^2) / 2 of kinetic energy, where h is the
+        halfway momentum, and its forces do the work drift h.(f + f') / 2. So the sum telescopes.
+        """
+        heating = end.kinetic - start.kinetic
+        steepening = matmul(end.force - start.force, end.force + start.force)
+        ratio = self.drift / (2 * self.kick)
+        return (1 - ratio) * heating + ratio * self.kick**2 / 2 * steepening
+
 
 class Leapfrog(NamedTuple):
     target: Target
@@ -48,18 +59,14 @@ class Leapfrog(NamedTuple):
     def start(self, point: Point, momentum: jax.Array) -> IntegratorState:
         return IntegratorState(point, momentum, self._force(point), matmul(momentum, momentum) / 2)
 
-    def step(
-        self, state: IntegratorState, coefficients: Coefficients
-    ) -> tuple[IntegratorState, jax.Array]:
-        """The next state, and the work: the gain in log density that the forces account for."""
+    def step(self, state: IntegratorState, coefficients: Coefficients) -> IntegratorState:
         drift, kick = coefficients
         halfway = state.momentum + kick * state.force
         x = state.point.x + self.metric.unwhiten(drift * halfway)
         point = self.target.evaluate(x, gradient=state.point.gradient is not None)
         force = self._force(point)
         momentum = halfway + kick * force
-        work = drift / 2 * matmul(halfway, state.force + force)
-        return IntegratorState(point, momentum, force, matmul(momentum, momentum) / 2), work
+        return IntegratorState(point, momentum, force, matmul(momentum, momentum) / 2)
 
     def _force(self, point: Point) -> jax.Array:
         if point.gradient is None:

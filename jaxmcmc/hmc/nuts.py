@@ -1,14 +1,15 @@
 """The No-U-Turn sampler: multinomial, with the U-turn checks across subtrees."""
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxmcmc.core.arrays import PyTree, matmul, select
+from jaxmcmc.core.arrays import PyTree, matmul, select, take
+from jaxmcmc.core.backend import policy
 from jaxmcmc.core.inputs import count
 from jaxmcmc.core.random import Seed, Stream
 from jaxmcmc.core.struct import Struct, static
@@ -18,6 +19,7 @@ from jaxmcmc.hmc.base import GradientKernel
 from jaxmcmc.hmc.integrator import DIVERGENCE, Coefficients, IntegratorState, Leapfrog
 from jaxmcmc.hmc.trajectory import UNSTABLE, info_of
 from jaxmcmc.hmc.tuning import Feedback, Tuning
+from jaxmcmc.tracing.flattening import flattenable_loop
 
 
 class NUTS(GradientKernel):
@@ -25,6 +27,7 @@ class NUTS(GradientKernel):
 
     max_depth: int = static(default=10, kw_only=True)
     in_step = False
+    flattens = True
 
     def __post_init__(self) -> None:
         if count(self.max_depth, "max_depth") > 30:
@@ -98,7 +101,7 @@ class _Subtree(NamedTuple):
     depth: jax.Array
     total: jax.Array
     """Of its momenta."""
-    turned: jax.Array
+    turned: Any
 
 
 def _grow(
@@ -121,7 +124,7 @@ def _grow(
 
         def add_leaf(half: _Half) -> _Half:
             tree, choice, _ = half
-            leaf, _ = leapfrog.step(tree.near, coefficients)
+            leaf = leapfrog.step(tree.near, coefficients)
             error = leaf.energy - start.energy
             inside = jnp.isfinite(leaf.point.logdensity)
             # At a wall the density cannot say whether the dynamics blew up, but the speed can.
@@ -157,7 +160,7 @@ def _grow(
         old = tree.chosen
         tree = tree.replace(near=near, far=far, forward=forward, spans=spans)
         first = _Half(tree, old.replace(log_weight=jnp.asarray(-jnp.inf, dtype)), tree.stopped)
-        tree, new, broken = lax.while_loop(unfinished, add_leaf, first)
+        tree, new, broken = flattenable_loop(unfinished, add_leaf, first)
         # Favouring the new half moves the chain farther, and is still exact.
         takes = ~broken & (uniform < jnp.exp(new.log_weight - old.log_weight))
         total = jnp.logaddexp(old.log_weight, new.log_weight)
@@ -169,7 +172,7 @@ def _grow(
     spans = lax.empty((max_depth + 1, 3, len(start.momentum)), dtype)
     chosen = Choice(start.point, start.energy, zero)
     tree = Tree(start, start, no, spans, chosen, none, none, zero, zero, zero, no, no)
-    return lax.while_loop(lambda tree: ~tree.stopped & (tree.depth < max_depth), double, tree)
+    return flattenable_loop(lambda tree: ~tree.stopped & (tree.depth < max_depth), double, tree)
 
 
 def _merge(
@@ -184,38 +187,43 @@ def _merge(
     def first_of(spans: jax.Array, depth: jax.Array) -> jax.Array:
         return jnp.where(depth == 1, previous, spans[depth - 1, 0])
 
+    def join(spans: jax.Array, subtree: _Subtree) -> _Subtree:
+        depth, total, _ = subtree
+        earlier_first, earlier_last, earlier_total = spans[depth]
+        first, whole = first_of(spans, depth), earlier_total + total
+        turned = _turns(
+            (earlier_first, latest, whole),
+            (earlier_first, first, earlier_total + first),
+            (earlier_last, latest, total + earlier_last),
+        )
+        return _Subtree(depth + 1, whole, turned)
+
+    def completes(subtree: _Subtree) -> jax.Array:
+        return ((number >> subtree.depth) & 1 == 1) & ~subtree.turned
+
+    pair, unturned = _Subtree(jnp.int32(1), previous + latest, opposed), jnp.int32(len(spans))
+    if not policy().branches:  # every depth at once, since a loop would wait for the deepest chain
+        depths = jnp.arange(1, len(spans) + 1, dtype=np.int32)
+        totals = jnp.cumsum(jnp.concatenate([pair.total[None], spans[1:, 2]]), axis=0)
+        joined = jax.vmap(join, (None, 0))(spans, _Subtree(depths[:-1], totals[:-1], None))
+        every = _Subtree(depths, totals, jnp.append(opposed, joined.turned))
+        depth, total, turned = take(every, jnp.argmin(completes(every)))
+        odd, span = number & 1 == 1, jnp.stack([first_of(spans, depth), latest, total])
+        spans = jnp.where((odd & (depths - 1 == depth))[:, None, None], span, spans)
+        return spans, jnp.where(odd & turned, depth - 1, unturned)
+
     def join_all(_: int, state: PyTree) -> PyTree:
         spans, _ = state
-
-        def join(subtree: _Subtree) -> _Subtree:
-            depth, total, _ = subtree
-            (earlier_first, earlier_last, earlier_total), first = (
-                spans[depth],
-                first_of(spans, depth),
-            )
-            whole = earlier_total + total
-            turned = _turns(
-                (earlier_first, latest, whole),
-                (earlier_first, first, earlier_total + first),
-                (earlier_last, latest, total + earlier_last),
-            )
-            return _Subtree(depth + 1, whole, turned)
-
-        def completes(subtree: _Subtree) -> jax.Array:
-            return ((number >> subtree.depth) & 1 == 1) & ~subtree.turned
-
-        depth, total, turned = lax.while_loop(
-            completes, join, _Subtree(jnp.int32(1), previous + latest, opposed)
-        )
+        depth, total, turned = lax.while_loop(completes, functools.partial(join, spans), pair)
         span = lax.optimization_barrier((first_of(spans, depth), latest, total))
         for row, momentum in enumerate(span):
             spans = lax.dynamic_update_slice(
                 spans, momentum[None, None], (depth, *np.int32([row, 0]))
             )
-        return spans, jnp.where(turned, depth - 1, len(spans))
+        return spans, jnp.where(turned, depth - 1, unturned)
 
     # An even leaf waits for the next. Unlike a branch, a loop of no turns leaves `spans` uncopied.
-    return lax.fori_loop(0, number & 1, join_all, (spans, jnp.int32(len(spans))))
+    return lax.fori_loop(0, number & 1, join_all, (spans, unturned))
 
 
 def _turns(*checks: tuple[jax.Array, jax.Array, jax.Array]) -> jax.Array:

@@ -13,13 +13,15 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
-from jaxmcmc.core.arrays import branch
-from jaxmcmc.core.target import Point
+from jaxmcmc.core.arrays import branch, select
+from jaxmcmc.core.backend import leapfrog_unroll, policy
+from jaxmcmc.core.target import Point, Target
 from jaxmcmc.core.transition import Info, accept
 from jaxmcmc.hmc.integrator import DIVERGENCE, Coefficients, IntegratorState, Leapfrog
 from jaxmcmc.hmc.tuning import Feedback
+from jaxmcmc.tracing.callbacks import CALLBACKS
+from jaxmcmc.tracing.flattening import flattenable_loop
 
 MAX_LEAPFROGS = 1024
 """In one trajectory, however fine its steps."""
@@ -37,7 +39,7 @@ class Trajectory(NamedTuple):
 
     end: IntegratorState
     steps: jax.Array
-    work: jax.Array
+    errors: jax.Array
     lowest: jax.Array
     highest: jax.Array
     stopped: jax.Array
@@ -46,17 +48,19 @@ class Trajectory(NamedTuple):
     @classmethod
     def at(cls, start: IntegratorState) -> Trajectory:
         zeros = jnp.zeros(2, start.kinetic.dtype)
-        return cls(start, jnp.int32(0), zeros[0], zeros, zeros, jnp.asarray(False))
+        return cls(start, jnp.int32(0), zeros, zeros, zeros, jnp.asarray(False))
 
     @property
     def energy_range(self) -> jax.Array:
-        return jnp.min(self.highest - self.lowest)
+        return jnp.minimum(*(self.highest - self.lowest))
 
-    def errors(self, start: IntegratorState) -> jax.Array:
-        heating = self.end.kinetic - start.kinetic
-        gain = self.end.point.logdensity - start.point.logdensity
-        errors = jnp.stack([heating - gain, _SUSPICION * (heating - self.work)])
-        return jnp.where(jnp.isfinite(errors), errors, jnp.inf)
+
+def unroll_for(target: Target) -> int:
+    """How many leapfrog steps one turn of a trajectory's loop takes."""
+    assert target.density
+    trace = target.density.trace
+    straight = trace.primitives.isdisjoint({"while", "scan", *CALLBACKS})
+    return leapfrog_unroll(target.size, trace.work, trace.operations) if straight else 1
 
 
 def integrate(
@@ -64,23 +68,33 @@ def integrate(
     start: IntegratorState,
     coefficients: Coefficients,
     steps: Any,
+    unroll: int,
     tolerance: Any = DIVERGENCE,
 ) -> Trajectory:
-    """Stops early if the errors pass the tolerance, or the path leaves the support."""
+    """Stops early if the errors pass the tolerance, or the path leaves the support.
+
+    It looks only between turns, which are of equal length so that the reverse path looks at the
+    same places. To that end `steps` is rounded up. A turn's spare steps have a size of zero.
+    """
+    turns = (steps + unroll - 1) // unroll
+    each = 1 if unroll == 1 else (steps + turns - 1) // turns
 
     def going(path: Trajectory) -> jax.Array:
         return (path.steps < steps) & ~path.stopped & jnp.isfinite(path.end.point.logdensity)
 
     def extend(path: Trajectory) -> Trajectory:
-        end, work = leapfrog.step(path.end, coefficients)
-        path = path._replace(end=end, steps=path.steps + 1, work=path.work + work)
-        errors = path.errors(start)
-        path = path._replace(
-            lowest=jnp.minimum(path.lowest, errors), highest=jnp.maximum(path.highest, errors)
-        )
+        end = leapfrog.step(path.end, coefficients)
+        for index in range(1, unroll):
+            end = leapfrog.step(end, select(index < each, coefficients, Coefficients(0, 0)))
+        gain = end.point.logdensity - start.point.logdensity
+        suspected = _SUSPICION * coefficients.error_from_forces(start, end)
+        errors = jnp.stack([end.kinetic - start.kinetic - gain, suspected])
+        errors = jnp.where(jnp.isfinite(errors), errors, jnp.inf)
+        extremes = jnp.minimum(path.lowest, errors), jnp.maximum(path.highest, errors)
+        path = Trajectory(end, path.steps + each, errors, *extremes, path.stopped)
         return path._replace(stopped=path.energy_range > tolerance)
 
-    return lax.while_loop(going, extend, Trajectory.at(start))
+    return flattenable_loop(going, extend, Trajectory.at(start))
 
 
 class Refined(NamedTuple):
@@ -124,10 +138,11 @@ def refine(
             leapfrog,
             branch(checking, end.replace(momentum=-end.momentum), start),
             coefficients(step_size / factor.astype(step_size.dtype)),
-            jnp.minimum(steps * factor, MAX_LEAPFROGS),
+            jnp.minimum(steps * jnp.minimum(factor, policy().refined_work), MAX_LEAPFROGS),
+            unroll_for(leapfrog.target),
             jnp.where(level < most, UNSTABLE, DIVERGENCE),
         )
-        errors, evaluations = path.errors(start), best.evaluations + path.steps
+        errors, evaluations = path.errors, best.evaluations + path.steps
         coarse = jnp.where(level == 0, jnp.where(path.stopped, jnp.inf, errors), best.coarse_errors)
         tried = Refined(path, jnp.asarray(True), level, evaluations, coarse)
         checked = best._replace(reversible=path.stopped, evaluations=evaluations)
@@ -138,7 +153,7 @@ def refine(
 
     zero, no, path = jnp.int32(0), jnp.asarray(False), Trajectory.at(start)
     first = _Search(Refined(path, no, zero, zero, path.lowest), zero, no, ~no)
-    return lax.while_loop(lambda search: search.going, attempt, first).best
+    return flattenable_loop(lambda search: search.going, attempt, first).best
 
 
 def accept_end(
@@ -148,7 +163,7 @@ def accept_end(
     correction = jnp.where(path.stopped, -jnp.inf, log_correction)
     moved, info = accept(log_uniform, point, path.end.point, correction)
     # At equilibrium 2 / (1 + exp|error|) has the acceptance probability's mean, and less noise.
-    acceptance, smooth = 2 * jax.nn.sigmoid(-jnp.stack([abs(errors[0]), jnp.min(abs(errors))]))
+    acceptance, smooth = 2 * jax.nn.sigmoid(-jnp.stack([abs(errors[0]), jnp.minimum(*abs(errors))]))
     return moved, Feedback(
         trajectories=1,
         acceptance=acceptance,

@@ -34,7 +34,7 @@ def select(
         raise TypeError(f"plots take the result of a sampler, not {type(result).__name__}")
     if max_variables < 1:
         raise ValueError(f"max_variables must be at least 1, not {max_variables}")
-    draws, stats, earlier = result.as_chains("A plot")
+    draws, stats, earlier = result._as_chains("A plot")
     if warmup and earlier is None:
         raise ValueError("this result has no warm-up draws; pass keep_warmup=True to sample")
     leaves = [(name, chain_array(x, f"the draws of {name!r}")) for name, x in named_leaves(draws)]

@@ -19,7 +19,7 @@ from jaxmcmc.version import VERSION
 
 def on_host[T](tree: T, purpose: str) -> T:
     if is_traced(tree):
-        raise TypeError(f"{purpose} can only be read on the host. Return the result from jit first.")
+        raise TypeError(f"{purpose} is read on the host. Return the result from jit first.")
     return jax.tree.map(np.asarray, tree)
 
 
@@ -65,17 +65,17 @@ class BaseResult(Struct):
         """Write one file that `mc.load` reads. An earlier one is replaced whole, or not at all."""
         if is_traced(self):
             raise TypeError("save() works on the host. Return the result from jit first.")
-        write(path, self.contents())
+        write(path, self._contents())
 
     def to_arviz(self, *, dims: Dims | None = None, coords: Mapping[str, Any] | None = None) -> Any:
         """The draws and stats for ArviZ. `dims` names a leaf's axes, and `coords` labels them."""
-        return to_arviz(*self.as_chains("to_arviz()"), dims, coords)
+        return to_arviz(*self._as_chains("to_arviz()"), dims, coords)
 
-    def as_chains(self, purpose: str) -> tuple[PyTree, dict[str, Any], PyTree]:
+    def _as_chains(self, purpose: str) -> tuple[PyTree, dict[str, Any], PyTree]:
         """One run's draws, stats and warm-up draws, on the host and with (chain, draw) axes."""
         raise NotImplementedError
 
-    def contents(self) -> Contents:
+    def _contents(self) -> Contents:
         """What a file holds of this result."""
         raise NotImplementedError
 

@@ -49,10 +49,10 @@ class Particles(BaseResult):
         run = self._one_run("summary()")
         return summarize(run.draws, chains=False, caption=run._caption)
 
-    def as_chains(self, purpose: str) -> tuple[PyTree, dict[str, Any], PyTree]:
+    def _as_chains(self, purpose: str) -> tuple[PyTree, dict[str, Any], PyTree]:
         return take(self._one_run(purpose).draws, None), {}, None
 
-    def contents(self) -> Contents:
+    def _contents(self) -> Contents:
         caption = "" if self._batch_shape else self._caption
         facts = self._facts() | {"chains": False, "method": caption}
         values = {"report": {"figures": self.figures}}

@@ -61,11 +61,13 @@ class Result(BaseResult):
 
     @property
     def method(self) -> str:
-        """What warm-up chose, with a line for each kernel that had a choice to make."""
+        """What warm-up chose, with a line for each kernel that had a choice to make; and on a
+        machine with an accelerator, the device."""
         if self.saved:
             return self.saved.method
         tuning = on_host(self.state.tuning, "method")
-        return self.flags.reporter.describe(take(tuning, (0,) * len(self.state.batch_shape)))
+        chosen = self.flags.reporter.describe(take(tuning, (0,) * len(self.state.batch_shape)))
+        return f"{chosen}\nRan on {self.flags.device}".strip() if self.flags.device else chosen
 
     @property
     def interrupted(self) -> bool:
@@ -82,11 +84,11 @@ class Result(BaseResult):
             stuck = any(constant_problems(run.draws, run.state.position, run.flags))
         return summarize(run.draws, excuse_constants=not stuck)
 
-    def as_chains(self, purpose: str) -> tuple[PyTree, dict[str, Any], PyTree]:
+    def _as_chains(self, purpose: str) -> tuple[PyTree, dict[str, Any], PyTree]:
         run = self._one_run(purpose)
         return run.draws, run.stats, run.warmup_draws
 
-    def contents(self) -> Contents:
+    def _contents(self) -> Contents:
         state, blocks = self.state, self.block_acceptance
         if not (axis := len(state.batch_shape)):
             raise ValueError("This result has lost its chain axis, so it cannot be saved.")

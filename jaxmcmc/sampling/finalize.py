@@ -4,10 +4,11 @@ from typing import Any, NamedTuple
 
 from jaxmcmc.constraints import CorrelationCholesky
 from jaxmcmc.core.arrays import PyTree, is_traced
+from jaxmcmc.core.backend import device_name
 from jaxmcmc.core.report import Reporter
 from jaxmcmc.core.state import State
 from jaxmcmc.engine.job import Job
-from jaxmcmc.engine.loop import Tally
+from jaxmcmc.engine.routine import Tally
 from jaxmcmc.results.problems import Flags, Problem
 from jaxmcmc.results.problems.outliers import MANY_CHAINS, outlying
 from jaxmcmc.results.result import Result
@@ -55,6 +56,7 @@ def finalize(
         cholesky=tuple(
             leaf.name for leaf, c in target.moving_leaves if isinstance(c, CorrelationCholesky)
         ),
+        device=device_name(),
         start=record.starts if derived and chains == 1 else None,
     )
     if checks:

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from jaxmcmc.core.arrays import PyTree, take
-from jaxmcmc.core.backend import group_width
+from jaxmcmc.core.backend import group_width, policy
 from jaxmcmc.engine.job import Job
 from jaxmcmc.sampling.devices import Layout
 
@@ -16,12 +16,14 @@ class Groups(NamedTuple):
 
     chains: int
     width: int
+    resident: bool = False
+    """Whether there is one group, whose arrays stay on an accelerator between calls."""
 
     @classmethod
     def of(cls, job: Job, chains: int, layout: Layout | None) -> Groups:
         if layout:
             return cls(chains, chains + -chains % layout.mesh.size)
-        return cls(chains, group_width(job.cost, chains))
+        return cls(chains, group_width(job.cost, chains), not policy().branches)
 
     @property
     def number(self) -> int:
@@ -31,6 +33,8 @@ class Groups(NamedTuple):
         return slice(group * self.width, min((group + 1) * self.width, self.chains))
 
     def split(self, tree: PyTree) -> list[PyTree]:
+        if self.resident:
+            return [tree]
         padded = jax.tree.map(np.asarray, tree)
         if self.chains % self.width:
             padded = take(padded, np.minimum(np.arange(self.number * self.width), self.chains - 1))
@@ -42,4 +46,4 @@ class Groups(NamedTuple):
         def join(*each: Any) -> np.ndarray:
             return np.concatenate([np.asarray(x) for x in each])[: self.chains]
 
-        return jax.tree.map(join, *parts)
+        return parts[0] if self.resident else jax.tree.map(join, *parts)

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxmcmc.core.arrays import PyTree, bytes_of, take, template_of
+from jaxmcmc.core.arrays import PyTree, bytes_of, fetched, take, template_of
 from jaxmcmc.core.inputs import nan_in
 from jaxmcmc.core.random import CHECKING, MAX_STEPS, chain_seeds
 from jaxmcmc.core.state import State
@@ -84,7 +84,7 @@ class Host:
         """The first state, and the log density at each start."""
         job, stepper, starts = self.job, self.stepper, self.setup.starts
         begun = self.programs.begin(self.leaves, starts.positions)
-        points, check, untuned = jax.tree.map(np.asarray, begun)
+        points, check, untuned = fetched(begun)
         require_sound_starts(job, check, starts.positions, self.data)
         if starts.earlier is not None:
             templates = template_of(starts.positions), self.programs.points

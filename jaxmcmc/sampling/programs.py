@@ -11,14 +11,15 @@ import numpy as np
 from jax import lax
 
 from jaxmcmc.core.arrays import PyTree, bytes_of, stacked, template_of
-from jaxmcmc.core.backend import policy
+from jaxmcmc.core.backend import STEP_WORK, default_device, policy
 from jaxmcmc.core.random import Seed
 from jaxmcmc.core.target import Point
 from jaxmcmc.core.transition import MoveTuner
 from jaxmcmc.engine.batching import over_chains
 from jaxmcmc.engine.begin import begin_chains
 from jaxmcmc.engine.job import Job
-from jaxmcmc.engine.loop import Tally, advance, block_length, moving, rows_per_block, watched
+from jaxmcmc.engine.loop import advance, block_length, rows_per_block
+from jaxmcmc.engine.routine import Tally, Watch, moving
 from jaxmcmc.engine.schedule import longest_round
 from jaxmcmc.sampling.compiling import Program, compiler_options
 from jaxmcmc.sampling.devices import Layout
@@ -101,7 +102,7 @@ class Programs:
             chains = self.of_group(SEED), SEED, self.of_group(template_of(self.points, skip_axes=1))
             program = self.build(chunk, self.tuning, *chains, stacked(NUMBER, 3), level=3)
             if not self.timed:
-                program.steps_per_second = 2**30 / ((job.cost.work + 200) * self.groups.width)
+                program.steps_per_second = 2**30 / ((job.cost.work + STEP_WORK) * self.groups.width)
             return Stepping(program.compile(), **sizes)
 
         return self.once(("stepping", thin), build)
@@ -120,27 +121,23 @@ class Programs:
         """`span` is the first step, the end, and the length of a round. It fills in `sizes`."""
         routine, (start, stop, length) = moving(job, tuning), span
         block = sizes["block"] = block_length(routine, points, 2**30)
-        row, rows = (
-            self.groups.width * (bytes_of(job.kept_template) + 9),
-            rows_per_block(block, thin),
-        )
+        row = self.groups.width * (bytes_of(job.kept_template) + 9)
+        rows = rows_per_block(block, thin)
         # The host takes a chunk apart leaf by leaf, so many leaves want fewer chunks.
         most = policy().chunk_bytes * min(1 + len(job.target.leaves) // 32, 8) // row
         sizes["capacity"] = max(1, (min(most, _RAGGED_ROWS) if job.ragged else most) // rows) * rows
 
         packed = (lambda tree: tree) if self.layout else pack
         store = routine.store
-        carry: PyTree = points
         routine = routine._replace(store=lambda row: tuple(map(packed, store(row))))
         if isinstance(tuner := job.tuner, MoveTuner):
             room = longest_round(job, self.groups.chains)
-            routine, carry = watched(
-                routine, points, tuner.observe, room, lambda t: lax.rem(t - start, length)
+            routine = routine._replace(
+                watch=Watch(tuner.observe, room, lambda t: lax.rem(t - start, length))
             )
-        carry, tally, stored = advance(
-            routine, seeds, common, carry, start, stop, thin=thin, **sizes
+        points, tally, stored, seen = advance(
+            routine, seeds, common, points, start, stop, thin=thin, **sizes
         )
-        points, seen = carry if isinstance(tuner, MoveTuner) else (carry, None)
 
         def position(x: PyTree) -> PyTree:
             # Behind the barrier, XLA sees that packing undoes the split into leaves.
@@ -178,7 +175,4 @@ def programs_for(job: Job, chains: int) -> tuple[Programs, list[jax.Array]]:
 
 def _place(leaves: list[Any]) -> list[jax.Array]:
     """On the default device, even if the user has committed some to another."""
-    device = jax.default_device.value
-    if not isinstance(device, jax.Device):
-        device = jax.local_devices(backend=device)[0]
-    return jax.device_put(leaves, device)
+    return jax.device_put(leaves, default_device())

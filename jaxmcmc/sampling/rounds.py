@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from jaxmcmc.core.arrays import PyTree, stacked, take, template_of
+from jaxmcmc.core.backend import STEP_WORK
 from jaxmcmc.core.random import WARMING, Seed, chain_seeds
 from jaxmcmc.core.target import Point
 from jaxmcmc.core.transition import MoveTuner
@@ -30,13 +31,13 @@ class Rounds:
     def __init__(
         self, setup: Setup, programs: Programs, leaves: list[jax.Array], keep: bool
     ) -> None:
-        self.job, self.schedule, self.length = (
-            setup.job,
-            setup.schedule,
-            setup.schedule.round_length,
-        )
+        self.job, self.schedule = setup.job, setup.schedule
+        self.length = setup.schedule.round_length
         self.programs, self.groups, self.leaves, self.keep = programs, programs.groups, leaves, keep
         self.seeds = chain_seeds(setup.seed, WARMING, self.groups.chains)
+        self._parts = self.groups.split(self.seeds)
+        if self.groups.resident:
+            self._parts = jax.device_put(self._parts)
         self._compile()
 
     def start(self, tuning: PyTree, points: Point) -> Warmup:
@@ -55,11 +56,8 @@ class Rounds:
         self._pool = self._program(_pool, _shared(like), explored, level=1)
 
     def _program(self, function: Callable[..., PyTree], *templates: PyTree, level: int) -> Program:
-        key, bound = (
-            (function, self.length, self.keep),
-            functools.partial(function, self.length, self.keep),
-        )
-        return self.programs.compiled(key, bound, *templates, level=level)
+        bound = functools.partial(function, self.length, self.keep)
+        return self.programs.compiled((function, *bound.args), bound, *templates, level=level)
 
     def _compile_start(self) -> Warmup:
         inputs = self.programs.tuning, self.programs.points, NUMBER, NUMBER
@@ -79,12 +77,11 @@ class Rounds:
         threads: ThreadPool,
         alone: bool = False,
     ) -> Round:
-        parts = self.groups.split((self.seeds, (warmup.points, warmup.scratch)))
+        parts = self.groups.split((warmup.points, warmup.scratch))
         common, shared = take(self.seeds, 0), _shared(warmup)
 
         def task(group: int) -> Round:
-            seeds, chains = parts[group]
-            explored = explore(seeds, common, shared, chains)
+            explored = explore(self._parts[group], common, shared, parts[group])
             return explored if alone else jax.block_until_ready(explored)
 
         return self.groups.join(threads.map(task, alone))
@@ -129,7 +126,8 @@ class HostRounds(Rounds):
         turns = self.groups.number if alone else threads.turns
         if self.programs.timed and (burning or not alone):
             program.steps_per_second = steps * turns / (time.perf_counter() - began)
-        explored = explored._replace(seen=take(explored.seen, np.s_[:, :length]))
+        if explored.seen[0].shape[1] > length:
+            explored = explored._replace(seen=take(explored.seen, np.s_[:, :length]))
         with np.errstate(all="ignore"):
             pooled = pool(self.job, warmup, explored, steps, length)
         pooled = pooled._replace(shared=jax.tree.map(_like, pooled.shared, warmup.shared))
@@ -168,7 +166,7 @@ def rounds_for(setup: Setup, programs: Programs, leaves: list[jax.Array], keep: 
 
 
 def _is_small(job: Job, schedule: Schedule) -> bool:
-    step = (job.cost.work + 200) * job.evaluations
+    step = (job.cost.work + STEP_WORK) * job.evaluations
     return schedule.chains * schedule.round_length * step < _SMALL_ROUND
 
 

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxmcmc.core.arrays import PyTree, is_traced, take
+from jaxmcmc.core.backend import following
 from jaxmcmc.core.errors import checked_call
 from jaxmcmc.core.inputs import as_data
 from jaxmcmc.core.random import CHECKING, SAMPLING, WARMING, Seed, chain_seeds, seed_of
@@ -16,8 +17,9 @@ from jaxmcmc.core.struct import is_valid
 from jaxmcmc.engine.batching import over_chains
 from jaxmcmc.engine.begin import StartCheck, begin_chains, require_sound_starts
 from jaxmcmc.engine.job import Job, make_job
-from jaxmcmc.engine.loop import advance, block_length, moving
+from jaxmcmc.engine.loop import advance, block_length
 from jaxmcmc.engine.prepare import prepare
+from jaxmcmc.engine.routine import moving
 from jaxmcmc.engine.schedule import Schedule
 from jaxmcmc.engine.warmup import warm_up
 from jaxmcmc.gibbs.audit import audit, has_conditionals
@@ -54,14 +56,15 @@ def run(
     def job_for(template: PyTree) -> Job:
         return make_job(logdensity, template, or_default(kernel), data, constraints, keep)
 
-    _, job, starts, schedule = prepare(seed, job_for, init, chains, draws, thin, warmup)
-    schedule.require_countable()
-    inputs = job, starts.positions, starts.tuning, starts.earlier
-    job, positions, tuning, earlier = jax.tree.map(_stopped, inputs)
-    points, check = _begin(job, positions, earlier)
-    if not is_traced(check):
-        require_sound_starts(job, check, starts.positions, data)
-    return refuse_derivatives(_run(job, schedule, seed, points, check, tuning), inputs)
+    with following((key, init, data)):
+        _, job, starts, schedule = prepare(seed, job_for, init, chains, draws, thin, warmup)
+        schedule.require_countable()
+        inputs = job, starts.positions, starts.tuning, starts.earlier
+        job, positions, tuning, earlier = jax.tree.map(_stopped, inputs)
+        points, check = _begin(job, positions, earlier)
+        if not is_traced(check):
+            require_sound_starts(job, check, starts.positions, data)
+        return refuse_derivatives(_run(job, schedule, seed, points, check, tuning), inputs)
 
 
 def _stopped(x: Any) -> Any:
@@ -83,7 +86,7 @@ def _run(
     routine, seeds = moving(job, tuning), chain_seeds(seed, SAMPLING, chains)
     block = block_length(routine, points, schedule.steps)
     sizes = {"block": block, "capacity": schedule.draws, "thin": schedule.thin}
-    points, tally, (draws, stats) = advance(
+    points, tally, (draws, stats), _ = advance(
         routine, seeds, take(seeds, 0), points, 0, schedule.steps, **sizes
     )
     positions = over_chains(job, job.position)(points.x)

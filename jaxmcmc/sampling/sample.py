@@ -10,6 +10,7 @@ from typing import Any
 import jax
 
 from jaxmcmc.core.arrays import PyTree, default_float, is_traced
+from jaxmcmc.core.backend import better_device, following
 from jaxmcmc.core.errors import checked_call
 from jaxmcmc.core.inputs import as_data, precision, under_trace
 from jaxmcmc.core.random import seed_of
@@ -97,7 +98,9 @@ def sample(
     no_mesh = (
         contextlib.nullcontext() if jax.sharding.get_abstract_mesh().empty else jax.set_mesh(None)
     )
-    with precision(dtype), no_mesh:
+    with precision(dtype), no_mesh, contextlib.ExitStack() as device:
+        if jax.default_device.value is None:
+            device.enter_context(following((key, init, data)))
         seed, data = seed_of(key), as_data(data, default_float())
 
         def job_for(template: PyTree) -> Job:
@@ -108,6 +111,9 @@ def sample(
             return job
 
         setup = prepare(seed, job_for, init, chains, draws, thin, warmup)
+        if cpu := better_device(setup.job.cost, setup.schedule.chains):
+            device.enter_context(jax.default_device(cpu))
+            setup = prepare(seed, job_for, init, chains, draws, thin, warmup)  # traced for a CPU
         host = Host(setup, data, keep_warmup, checkpoint)
         result = host.run(until_ess, diagnose, progress)
     warn(result.problems)

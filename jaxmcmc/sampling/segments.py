@@ -12,9 +12,10 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxmcmc.core.arrays import PyTree
+from jaxmcmc.core.arrays import PyTree, fetched
 from jaxmcmc.core.target import Point
-from jaxmcmc.engine.loop import EXACT_STEPS, Tally, first_row
+from jaxmcmc.engine.loop import first_row
+from jaxmcmc.engine.routine import EXACT_STEPS, Tally
 from jaxmcmc.sampling.programs import Chunk, Stepping
 from jaxmcmc.sampling.threads import ThreadPool
 
@@ -29,7 +30,7 @@ class Chains(NamedTuple):
 
 def widened(tally: Tally) -> Tally:
     """On the host, where sums of float32 shares stay exact."""
-    return jax.tree.map(lambda x: np.asarray(x, float if x.dtype == np.float32 else None), tally)
+    return jax.tree.map(lambda x: x.astype(float) if x.dtype == np.float32 else x, fetched(tally))
 
 
 class Segment:

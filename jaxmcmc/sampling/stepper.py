@@ -5,7 +5,7 @@ import time
 import jax
 import numpy as np
 
-from jaxmcmc.core.arrays import PyTree, bytes_of, stacked, take, template_of
+from jaxmcmc.core.arrays import PyTree, bytes_of, fetched, stacked, take, template_of
 from jaxmcmc.core.inputs import require_memory
 from jaxmcmc.core.random import SAMPLING, WARMING, Seed, chain_seeds
 from jaxmcmc.core.target import Point
@@ -87,15 +87,19 @@ class Stepper:
             window, rows = self.store.window(table, first, end // thin - first)
             end = end if first + rows == end // thin else (first + rows) * thin
 
+        tuning = state.tuning
+        if self.groups.resident:
+            tuning, own, common = jax.device_put((tuning, own, common))
+
         def chunk(group: int, points: Point, start: int, stop: int) -> Chunk:
-            return self.chunk(state.tuning, own[group], common, points, start, stop)
+            return self.chunk(tuning, own[group], common, points, start, stop)
 
         def collect(group: int, rows: PyTree, start: int, stop: int) -> None:
             chains, base = self.groups.span(group), first_row(start, self.stepping.block, thin)
             if table:
                 fresh = slice(start // thin - base, stop // thin - base)
                 rows = rows if table == "draws" else rows[0]
-                _copy(window, rows, chains, start // thin - first, fresh)
+                _copy(window, fetched(rows), chains, start // thin - first, fresh)
             threads.report((stop - start) * (chains.stop - chains.start))
 
         seconds = min((time.perf_counter() - self._began) / 10, _LONGEST_SEGMENT)
@@ -105,7 +109,7 @@ class Stepper:
         self.interrupt = segment.run(threads, seconds if self.programs.timed else None)
         if table:
             self.store.append(table, window, segment.end // thin - first)
-        return self.groups.join(segment.groups), segment.end
+        return fetched(self.groups.join(segment.groups)), segment.end
 
     def _tune(self, state: RunState, threads: ThreadPool) -> RunState:
         assert self.rounds and state.warmup
@@ -117,8 +121,8 @@ class Stepper:
         if done < int(warmup.total):
             return state._replace(warmup=warmup, warmed=done)
         threads.expect(chains * (done - self.schedule.warmup))
-        points, tuning = jax.tree.map(np.asarray, (warmup.points, tuning))
-        return RunState(state.chains._replace(points=points), tuning, None, False, done, 0)
+        chains = state.chains._replace(points=warmup.points)
+        return RunState(chains, fetched(tuning), None, False, done, 0)
 
     def _keep_round(self, draws: PyTree, start: int, stop: int) -> None:
         thin, chains = self.schedule.thin, slice(0, self.schedule.chains)

@@ -95,7 +95,7 @@ def _trajectory(leapfrog: Leapfrog, noise: Any, point: Point, tuning: Tuning) ->
     coefficients = Coefficients(drift=2 * kick / (1 + kick**2), kick=kick)
 
     def step(_: int, state: Any) -> Any:
-        return leapfrog.step(state, coefficients)[0]
+        return leapfrog.step(state, coefficients)
 
     # The last step is apart, so that XLA drops the density's value from the others.
     end = step(0, lax.fori_loop(1, steps.astype(jnp.int32), step, start))

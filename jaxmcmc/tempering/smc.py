@@ -316,8 +316,9 @@ def _weigh(sampler: ImportanceSampler, values: PyTree) -> tuple[jax.Array, jax.A
 
 def _move(sampler: ImportanceSampler, seed: Seed, stage: Any, beta: Any, *before: Any) -> PyTree:
     job, own = sampler.density.job, Stream(seed, stage, sampler.dtype).fork()
+    values, tuning, mixing = before
     job = job.replace(target=tempered(job.target, sampler.proposal, beta))
-    return mix(job, sampler.density.tuner, own, *before, last=beta == 1, width=_width(sampler))
+    return mix(job, sampler.density.tuner, own, values, tuning, mixing, beta == 1, _width(sampler))
 
 
 def _jump(sampler: ImportanceSampler, seeds: Any, sample: PyTree, values: PyTree) -> PyTree:

@@ -42,6 +42,7 @@ class Outline(NamedTuple):
     """How many numbers it computes."""
     largest: int
     """The size of its largest array."""
+    operations: int
     primitives: frozenset[str]
     helpers: frozenset[Source]
     """The user's loop bodies and jitted functions in it, whose traces JAX remembers."""
@@ -63,7 +64,7 @@ def outline(jaxpr: Jaxpr, rules: bool = True) -> Outline:
     inside: list[Outline] = []
     primitives, helpers, numbering = set[str](), set[Source](), itertools.count()
     arrays: list[np.ndarray] = []
-    work = largest = 0
+    work = largest = operations = 0
 
     def constant(value: Any, kind: Any) -> Hashable:
         if isinstance(value, np.ndarray) and value.ndim:
@@ -71,7 +72,7 @@ def outline(jaxpr: Jaxpr, rules: bool = True) -> Outline:
         return kind, by_value(value)
 
     def record(equation: Equation, inputs: list[Hashable]) -> list[int]:
-        nonlocal work, largest
+        nonlocal work, largest, operations
         inner: list[Outline] = []
         if equation.kind == "custom":
             # Its rule is a new closure in every trace, so that is known by what it computes.
@@ -89,6 +90,7 @@ def outline(jaxpr: Jaxpr, rules: bool = True) -> Outline:
             work += max(kind.size for kind in equation.inputs)
         turns = equation.params.get("length", 1)
         work += turns * sum(each.work for each in inner) if inner else sum(sizes)
+        operations += sum(each.operations for each in inner) if inner else 1
         largest = max([largest, *sizes, *(each.largest for each in inner)])
         return [next(numbering) for _ in sizes]
 
@@ -97,6 +99,7 @@ def outline(jaxpr: Jaxpr, rules: bool = True) -> Outline:
         (*parts, *results),
         work,
         largest,
+        operations,
         frozenset(primitives).union(*(each.primitives for each in inside)),
         frozenset(helpers).union(*(each.helpers for each in inside)),
         (*arrays, *(x for each in inside for x in each.arrays)),

@@ -42,7 +42,8 @@ class Trace:
 
     def __init__(self, jaxpr: Jaxpr, inputs: PyTree, output: PyTree) -> None:
         self.jaxpr, self.inputs, self.output = jaxpr, jax.tree.leaves(inputs), output
-        self.fingerprint, self.work, self.largest, self.primitives, *_ = outline(jaxpr)
+        found = outline(jaxpr)
+        self.fingerprint, self.work, self.largest, self.operations, self.primitives, *_ = found
         self._identity = (self.fingerprint, jax.tree.structure(output))
         self._hash = hash(self.fingerprint)
 

@@ -58,7 +58,7 @@ def burn_in(
         here = leapfrog.start(path.point, jnp.where(path.refresh, normal, path.momentum))
         scattering = Coefficients(jnp.asarray(radii, dtype)[index], 0)
         coefficients = select(state.started, Coefficients.leapfrog(path.step_size), scattering)
-        ahead, _ = leapfrog.step(here, coefficients)
+        ahead = leapfrog.step(here, coefficients)
         gain = ahead.point.logdensity - here.point.logdensity
         # Far out, an energy error matters only beside the gain.
         error = jnp.abs(ahead.kinetic - here.kinetic - gain) / (1 + jnp.maximum(gain, 0) / 2)

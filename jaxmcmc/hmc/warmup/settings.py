@@ -85,9 +85,8 @@ class Settings(NamedTuple):
     """Evaluations to plan for each draw. Where warm-up missed a narrow region, twice as many."""
 
     # The default sampler's mix
-    overheads: tuple[float, float, float] = (0.3, 6000.0, 400.0)
-    """Measured: storing a draw, in evaluations; then its share of a call's fixed cost, and an
-    evaluation's own, both in numbers computed."""
+    rare_refinement: float = 0.0005
+    """Many chains stop refining their steps if a smaller share of trajectories needs it."""
     least_proposals: float = 0.02
     """Independence proposals go on at this rate, in case a chain needs one to leave a tail."""
     gaussian_decay: float = 0.85

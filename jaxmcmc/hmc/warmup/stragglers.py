@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxmcmc.core.arrays import cond, namespace
+from jaxmcmc.core.arrays import cond, fetched, namespace, where_they_lie
 from jaxmcmc.hmc.warmup.settings import SETTINGS
 
 
@@ -38,21 +38,15 @@ class Standing(NamedTuple):
 
 def standing(x: Any, score: Any, logdensity: Any, before: Any) -> Standing:
     """From one round, shaped (chain, step, ...), and each chain's height in the round `before`."""
-    xp, (chains, length, size) = namespace(x), x.shape
+    xp, (chains, length, size) = namespace(logdensity), x.shape
     height = logdensity[:, length // 2 :].mean(axis=1)
     rise = height - logdensity[:, : max(1, length // 2)].mean(axis=1)
     trend = xp.where(abs(rise) > SETTINGS.climb * (1 + math.sqrt(size)), xp.sign(rise), 0)
     margin = SETTINGS.negligible + SETTINGS.climb * math.sqrt(size)
 
     def compare() -> tuple[Any, Any]:
-        # Walls confine a chain without a score, so count no more than it has covered.
-        scales = xp.minimum(x.std(axis=1), 1 / score.std(axis=1))
-        masses = logdensity.mean(axis=1) + xp.log(scales).sum(axis=1)
-        masses = xp.where(xp.isfinite(masses) & (trend == 0), masses, -np.inf)
-        leader = xp.argmax(masses).astype(np.int32)
-        squares = (((x - x[leader].mean(axis=0)) / scales[leader]) ** 2).mean(axis=(1, 2))
-        bounds = height + xp.log(scales[leader]).sum() + size / 2 * xp.log(xp.maximum(squares, 1))
-        return leader, masses[leader] - bounds > margin
+        leader, deficits = fetched(where_they_lie(_deficits)(x, score, logdensity, height, trend))
+        return leader, deficits > margin
 
     def level() -> tuple[Any, Any]:
         return np.int32(0), np.zeros(chains, bool)
@@ -60,3 +54,16 @@ def standing(x: Any, score: Any, logdensity: Any, before: Any) -> Standing:
     leader, behind = cond(height.max() - height.min() > margin, compare, level)
     slow = height[leader] - height > SETTINGS.catch_up_rounds * (height - before)
     return Standing(height, trend, leader, behind, behind & slow & (trend <= 0))
+
+
+def _deficits(x: Any, score: Any, logdensity: Any, height: Any, trend: Any) -> tuple[Any, Any]:
+    """The leader, and by how much its log mass surely exceeds that of each chain's region."""
+    xp, size = namespace(x), x.shape[2]
+    # Walls confine a chain without a score, so count no more than it has covered.
+    scales = xp.minimum(x.std(axis=1), 1 / score.std(axis=1))
+    masses = logdensity.mean(axis=1) + xp.log(scales).sum(axis=1)
+    masses = xp.where(xp.isfinite(masses) & (trend == 0), masses, -np.inf)
+    leader = xp.argmax(masses).astype(np.int32)
+    squares = (((x - x[leader].mean(axis=0)) / scales[leader]) ** 2).mean(axis=(1, 2))
+    bounds = height + xp.log(scales[leader]).sum() + size / 2 * xp.log(xp.maximum(squares, 1))
+    return leader, masses[leader] - bounds

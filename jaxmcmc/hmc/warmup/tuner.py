@@ -6,7 +6,7 @@ from typing import Any, ClassVar, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmcmc.core.arrays import PyTree, branch, cond, namespace, when
+from jaxmcmc.core.arrays import PyTree, branch, cond, fetched, namespace, when, where_they_lie
 from jaxmcmc.core.random import Stream
 from jaxmcmc.core.struct import Struct
 from jaxmcmc.core.target import Point, Target
@@ -106,6 +106,12 @@ class GradientTuner(MoveTuner):
         point, scratch = burn_in(target, noise[1], point, scratch, shared.schedule.scatter)
         return point, Info(None, {}, {}), scratch, _seen(point, Feedback().pack(target.dtype))
 
+    def move(
+        self, target: Target, noise: PyTree, point: Point, shared: Shared, scratch: BurnIn
+    ) -> tuple[Point, Info, BurnIn, PyTree]:
+        point, info = self.kernel.move(target, noise[0], point, shared.tuning)
+        return point, Info(None, {}, {}), scratch, self.observe(point, info)
+
     def current(self, shared: Shared) -> Any:
         return shared.tuning
 
@@ -134,8 +140,8 @@ class GradientTuner(MoveTuner):
             return burn_in(target, noise[1], *state, shared.schedule.scatter)
 
         def move(state: tuple[Point, PyTree]) -> tuple[Point, PyTree]:
-            moved, info = self.kernel.move(target, noise[0], point, shared.tuning)
-            return moved, self.observe(moved, info)
+            moved, _, _, seen = self.move(target, noise, point, shared, scratch)
+            return moved, seen
 
         point, scratch = when(self.burning_in(shared), burn, (point, scratch))
         unmoved = point, _seen(point, Feedback().pack(target.dtype))
@@ -149,9 +155,9 @@ class GradientTuner(MoveTuner):
         return cond(idle, lambda: shared, lambda: self._update(target, shared, window)), scratch
 
     def _update(self, target: Target, shared: Shared, window: Window) -> Shared:
-        x, score, figures = window.seen
-        xp, (chains, length, _) = namespace(x), x.shape
-        places = standing(x, score, figures[..., -1], shared.heights)
+        seen = fetched(where_they_lie(_digest)(*window.seen))
+        xp, (chains, length) = namespace(seen), seen.logdensity.shape
+        places = standing(*window.seen[:2], seen.logdensity, shared.heights)
         if target.context is not None:  # a block's density changes with the other blocks
             nobody = np.zeros(chains, bool)
             places = places._replace(behind=nobody, stalled=nobody)
@@ -168,13 +174,14 @@ class GradientTuner(MoveTuner):
 
         climbing = (places.trend * ~places.behind).mean() > SETTINGS.climbing_share
         climbing &= window.done < window.total // 2
-        straggling = places.behind.mean(dtype=x.dtype) > SETTINGS.straggling_share
+        straggling = places.behind.mean(dtype=target.dtype) > SETTINGS.straggling_share
         patience = xp.minimum(SETTINGS.burn_in_rounds * length, window.total // 4)
         burning = self.burning_in(shared) & (climbing | straggling) & (window.done < patience)
 
         def learn() -> Shared:
             rounds = xp.where(climbing, 1, shared.rounds + 1)
-            return self._learn(target, shared.replace(rounds=rounds), window, places, straggling)
+            read = window.replace(seen=seen)
+            return self._learn(target, shared.replace(rounds=rounds), read, places, straggling)
 
         return cond(burning, lambda: shared, learn)
 
@@ -182,9 +189,9 @@ class GradientTuner(MoveTuner):
         self, target: Target, shared: Shared, window: Window, places: Standing, straggling: Any
     ) -> Shared:
         """Update the step size, the metric and the moves from a round, and go on to a phase."""
-        x, score, figures = window.seen
+        x, score, feedback, _ = window.seen
         xp, length, rounds, kept = namespace(x), x.shape[1], shared.rounds, ~places.behind
-        by_chain = figures[..., :-1].sum(axis=1) * kept[:, None]
+        by_chain = feedback * kept[:, None]
         totals = Feedback(*by_chain.sum(axis=0))
         before = shared.step, shared.tuning.step_size
         step, step_size = cond(
@@ -274,6 +281,22 @@ class GradientTuner(MoveTuner):
 
     def finish(self, target: Target, shared: Shared) -> Any:
         return shared.tuning.replace(learnt=np.True_)
+
+
+class _Digest(NamedTuple):
+    """What `pool` needs of most rounds, which is little to copy from a device."""
+
+    x: Any
+    score: Any
+    """Of the chains that the history holds."""
+    feedback: Any
+    """Summed for each chain."""
+    logdensity: Any
+
+
+def _digest(x: Any, score: Any, figures: Any) -> _Digest:
+    few = slice(SETTINGS.history_chains)
+    return _Digest(x[few], score[few], figures[..., :-1].sum(axis=1), figures[..., -1])
 
 
 def _seen(point: Point, feedback: Any) -> tuple[Any, ...]:

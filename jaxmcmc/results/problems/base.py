@@ -61,6 +61,8 @@ class Flags(Struct):
 
     cholesky: tuple[str, ...] = static(default=())
     """The leaves that are Cholesky factors of correlation matrices."""
+    device: str = static(default="")
+    """Where the chains ran, if the machine has an accelerator."""
     start: Any = None
     """The first position of a lone chain, which has no other chain to be compared with."""
 

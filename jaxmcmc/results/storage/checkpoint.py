@@ -25,7 +25,7 @@ _LONGEST_WAIT = 60.0
 
 
 class Savable(Protocol):
-    def contents(self) -> Contents: ...
+    def _contents(self) -> Contents: ...
 
 
 type Snapshot = Callable[[], tuple[Savable, PyTree]]
@@ -104,7 +104,7 @@ class Checkpoint:
             return
         began, (snapshot, tables) = time.monotonic(), self._pending
         result, resume = snapshot()
-        state = self._index(result.contents(), resume, {})
+        state = self._index(result._contents(), resume, {})
         preparing = time.monotonic() - began
 
         def commit() -> None:
@@ -123,7 +123,7 @@ class Checkpoint:
     def finish(self, result: Savable, resume: PyTree) -> None:
         """Save the result's problems too, if it covers all the draws in the file."""
         self._wait()
-        contents = result.contents()
+        contents = result._contents()
         index = self._index(contents, resume, self.file.tables)
         rows = jax.tree.leaves(contents.tables["draws"])
         whole = all(x.shape[1] == index.tables["draws"].rows for x in rows)

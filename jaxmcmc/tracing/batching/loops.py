@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxmcmc.core.random import padding
+from jaxmcmc.core.markers import padding
 from jaxmcmc.tracing.batching.primitives import apply_lanewise, widen
 from jaxmcmc.tracing.jaxpr import CALLS, Equation, Jaxpr, Values, evaluate, output_types
 from jaxmcmc.tracing.outline import outline

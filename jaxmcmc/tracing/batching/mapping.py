@@ -22,8 +22,8 @@ _SAFE = {
     for each in vars(module).values()
     if isinstance(each, Primitive)
 } - {"get", "swap"} | {
-    *("call_hi_primitive", "empty", "geqrf", "jaxmcmc_padding", "jaxmcmc_retype"),
-    *("platform_index", "pvary"),
+    *("call_hi_primitive", "empty", "geqrf", "platform_index", "pvary"),
+    *("jaxmcmc_flattenable", "jaxmcmc_padding", "jaxmcmc_retype"),
     *("random_clone", "random_gamma_grad", "random_poisson", "random_unwrap", "random_wrap"),
 }
 
