@@ -38,8 +38,8 @@ class Ensemble(Kernel):
     """Moves each walker by the places of others, so it needs no gradient and no scale.
 
     A share `stretch` of the moves are Goodman and Weare's (2010), and the rest are ter Braak's
-    (2006) differential evolution. A chain is one walker. Its partners are hundreds of places that
-    all the walkers visited late in warm-up. They then stay put, so the chains are independent,
+    (2006) differential evolution. A chain is one walker. It moves by an archive of places that
+    all the walkers visited late in warm-up. That is then fixed, so the chains are independent,
     and any number of them will do.
     """
 
@@ -54,9 +54,9 @@ class Ensemble(Kernel):
         return Archive.initial(target)
 
     def init_among(self, target: Target, starts: Point) -> Archive:
-        partners = self.init(target)
-        room, walkers = len(partners.places), len(starts.x)
-        return partners.replace(places=starts.x[np.arange(room) * walkers // room])
+        archive = self.init(target)
+        room, walkers = len(archive.places), len(starts.x)
+        return archive.replace(places=starts.x[np.arange(room) * walkers // room])
 
     def tuner(self, target: Target) -> Tuner:
         return ArchiveTuner(self, WalkTuner(RandomWalk()))
@@ -66,9 +66,9 @@ class Ensemble(Kernel):
         first, second = (tuning.places[word % len(tuning.places)] for word in stream.seed())
         stretching, hopping = kind < self.stretch, size < _HOPS
         gamma = jnp.where(hopping, 1, tuning.gamma * (0.7 + size / 2))
-        # With no warm-up the partners may be a tight ball, so the jitter tries every scale.
-        reach = jnp.where(tuning.walk.learnt, 1, jnp.exp(36 * size - 18))
-        shift = gamma * (first - second) + reach * _jitter(stream, tuning.walk.root)
+        # With no warm-up the archive may be a tight ball, so the jitter tries every scale.
+        spread = jnp.where(tuning.walk.learnt, 1, jnp.exp(36 * size - 18))
+        shift = gamma * (first - second) + spread * _jitter(stream, tuning.walk.root)
         # The classic limit of 2 is too bold in many dimensions.
         limit = 1 + min(1, 3 / math.sqrt(target.size))
         factor = jnp.where(stretching, ((limit - 1) * size + 1) ** 2 / limit, 1)
@@ -84,7 +84,7 @@ class Ensemble(Kernel):
 
 
 def _jitter(stream: Stream, root: jax.Array) -> jax.Array:
-    """A short step along one of a random walk's axes, to reach what the partners do not span."""
+    """A short step along one of a random walk's axes, to reach what the archive does not span."""
     axis, length = stream.seed()[0] % len(root), stream.uniform() - 0.5
     if root.ndim == 2:
         return length * root.T[axis]

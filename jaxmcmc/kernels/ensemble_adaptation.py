@@ -1,4 +1,4 @@
-"""Gathering an ensemble: a tuned walk spreads the walkers, and their places become partners."""
+"""Gathering an ensemble: a tuned walk spreads the walkers, and their places fill an archive."""
 
 import math
 from typing import Any
@@ -20,7 +20,7 @@ class Archive(Struct):
     places: jax.Array
     """On the unconstrained scale, newest first. Before any warm-up they are the starts."""
     gamma: jax.Array
-    """The usual multiple of a difference between two partners."""
+    """The usual multiple of a difference between two places."""
     walk: Any
     """A random walk's tuning. During warm-up, what its tuner shares."""
 

@@ -1,4 +1,4 @@
-"""Tuning a random walk: scout each coordinate's scale, then learn a covariance over all chains."""
+"""Tuning a random walk: search for each coordinate's scale, then learn a covariance over all chains."""
 
 import math
 
@@ -15,7 +15,7 @@ from jaxmcmc.core.transition import Info, Tuner, WarmupSchedule, Window
 DENSE_LIMIT = 100
 """Above this many dimensions a walk mixes too slowly to learn correlations."""
 
-_SCOUTING_SWEEPS = 60
+_SEARCH_SWEEPS = 60
 _HUMP = 0.95
 
 
@@ -50,7 +50,7 @@ class Shared(Struct):
     """A square root of the estimated covariance."""
     log_size: jax.Array
     """The steps' size, relative to `root`."""
-    scouting: jax.Array
+    searching: jax.Array
     """How many steps are planned to move one coordinate at a time; zero once they are done."""
     older: Moments
     newer: Moments
@@ -60,10 +60,10 @@ class Shared(Struct):
 
 class Scratch(Struct):
     step: jax.Array
-    strides: jax.Array
-    """Each coordinate's next scouting step, with its sign."""
+    trials: jax.Array
+    """Each coordinate's next trial step, with its sign."""
     log_scales: jax.Array
-    """A running average of the strides' logs."""
+    """A running average of the trials' logs."""
     log_size: jax.Array
 
 
@@ -71,18 +71,18 @@ class WalkTuner(Tuner):
     def steps(self, target: Target, chains: int) -> int:
         size = target.size
         correlations = 200 * size**2 // chains if _is_dense(size) else 0
-        return _SCOUTING_SWEEPS * size + max(540, 200 * size, correlations)
+        return _SEARCH_SWEEPS * size + max(540, 200 * size, correlations)
 
     def round_length(self, target: Target) -> int:
         return min(max(60, 10 * target.size), 500)
 
     def start(self, target: Target, tuning: WalkTuning, schedule: WarmupSchedule) -> Shared:
-        sweeps = jnp.minimum(_SCOUTING_SWEEPS, schedule.total // (3 * target.size))
-        scouting = jnp.where(tuning.learnt | (sweeps < 8), 0, sweeps * target.size)
+        sweeps = jnp.minimum(_SEARCH_SWEEPS, schedule.total // (3 * target.size))
+        searching = jnp.where(tuning.learnt | (sweeps < 8), 0, sweeps * target.size)
         size = jnp.asarray(_optimal_size(target), target.dtype)
         root = tuning.root / size
         empty = Moments(0 * size, jnp.zeros(target.size, target.dtype), 0 * root)
-        return Shared(root, jnp.log(size), scouting, empty, empty, _square(root))
+        return Shared(root, jnp.log(size), searching, empty, empty, _square(root))
 
     def scratch(self, target: Target, shared: Shared) -> Scratch:
         ones = jnp.ones(target.size, target.dtype)
@@ -96,32 +96,32 @@ class WalkTuner(Tuner):
         self, target: Target, noise: PyTree, point: Point, shared: Shared, scratch: Scratch
     ) -> tuple[Point, Info, Scratch, PyTree]:
         (step, log_uniform), jitter = noise
-        scouting = shared.scouting > 0
-        turn = scouting & (jnp.arange(target.size) == scratch.step % target.size)
-        stride = jnp.where(turn, scratch.strides * (0.5 + jitter), 0)
-        step = jnp.where(scouting, stride, step * jnp.exp(scratch.log_size))
+        searching = shared.searching > 0
+        turn = searching & (jnp.arange(target.size) == scratch.step % target.size)
+        trial = jnp.where(turn, scratch.trials * (0.5 + jitter), 0)
+        step = jnp.where(searching, trial, step * jnp.exp(scratch.log_size))
         point, info = self.kernel.move(target, (step, log_uniform), point, None)
 
         # Growing on success and turning back on failure finds any scale, or a distant mode, in a
         # number of steps that is logarithmic in its size.
-        strides = scratch.strides * jnp.where(turn, jnp.where(info.accepted, 3, -0.5), 1)
-        change = jnp.log(jnp.sum(jnp.abs(stride))) - scratch.log_scales
+        trials = scratch.trials * jnp.where(turn, jnp.where(info.accepted, 3, -0.5), 1)
+        change = jnp.log(jnp.sum(jnp.abs(trial))) - scratch.log_scales
         log_scales = scratch.log_scales + jnp.where(turn, change / 4, 0)
-        gain = jnp.where(scouting, 0, 3 * (10 + scratch.step.astype(target.dtype)) ** -0.7)
+        gain = jnp.where(searching, 0, 3 * (10 + scratch.step.astype(target.dtype)) ** -0.7)
         log_size = scratch.log_size + gain * (
             info.accepted.astype(target.dtype) - (0.234 + 0.066 / target.size)
         )
-        return point, info, Scratch(scratch.step + 1, strides, log_scales, log_size), point.x
+        return point, info, Scratch(scratch.step + 1, trials, log_scales, log_size), point.x
 
     def pool(
         self, target: Target, shared: Shared, scratch: Scratch, window: Window
     ) -> tuple[Shared, Scratch]:
-        # Strides settle at about twice the conditional standard deviation.
+        # Trial steps settle at about twice the conditional standard deviation.
         root = _from_diagonal(jnp.exp(jnp.mean(scratch.log_scales, axis=0)) / 2)
-        waiting = jnp.where(window.done < shared.scouting, shared.scouting, 0)
-        scouted = shared.replace(root=root, prior=_square(root), scouting=waiting)
+        waiting = jnp.where(window.done < shared.searching, shared.searching, 0)
+        searched = shared.replace(root=root, prior=_square(root), searching=waiting)
         learnt = _learn(target, shared.replace(log_size=jnp.mean(scratch.log_size)), window)
-        shared = select(shared.scouting > 0, scouted, learnt)
+        shared = select(shared.searching > 0, searched, learnt)
         return shared, scratch.replace(log_size=jnp.full_like(scratch.log_size, shared.log_size))
 
     def finish(self, target: Target, shared: Shared) -> WalkTuning:

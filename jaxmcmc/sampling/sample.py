@@ -49,7 +49,7 @@ def sample(
     until_ess: float | None = None,
     checkpoint: str | os.PathLike[str] | None = None,
 ) -> Result:
-    """Draw from a density, on every core or device, and warn if the draws cannot be trusted.
+    """Draw from a density, on several cores or devices, and warn if the draws cannot be trusted.
 
     Args:
         key: A JAX random key. The same key and arguments give the same bits.
