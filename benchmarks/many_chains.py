@@ -124,7 +124,7 @@ def show(name, figures, note=""):
     print(f"  {name:10}{rate:14,.0f} ESS/s{seconds:9.2f} s   R-hat {rhat:.3f}   {note}", flush=True)
 
 
-def main():
+def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--chains", type=int, nargs="+", default=[4, 64, 1024, 4096, 65536])
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
@@ -132,7 +132,7 @@ def main():
     parser.add_argument("--draws", type=int, help="by default 1000, or 200 from 200 chains on")
     parser.add_argument("--warmups", type=int, nargs="+", default=[100, 300], help="the peers'")
     parser.add_argument("--dtype", choices=["float32", "float64"], default="float32")
-    options = parser.parse_args()
+    options = parser.parse_args(arguments)
     if min(options.chains) < 2:
         parser.error("the peers need at least 2 chains")
     device = jax.local_devices()[0]

@@ -1,3 +1,4 @@
+import collections
 import contextlib
 
 import jax
@@ -6,8 +7,11 @@ import numpyro  # noqa: F401  (before ArviZ, whose lazy import of it loses a sub
 import pytest
 
 import jaxmcmc as mc
+from jaxmcmc.core import backend
+from jaxmcmc.sampling import programs
 
 _compilations = []
+_pretending = jax.make_user_context(False)  # keeps these traces apart in jit's caches
 
 
 def _record(event, duration, **details):
@@ -29,6 +33,16 @@ def compiling():
         done.extend(_compilations[before:])
 
     return watch
+
+
+@pytest.fixture
+def accelerator(monkeypatch):
+    """Every job takes an accelerator's code: on the GPU if there is one, and else on the CPU."""
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    monkeypatch.setattr(backend, "_SMALL_JOB", 0)
+    monkeypatch.setattr(programs, "_cache", collections.OrderedDict())
+    with _pretending(True):
+        yield
 
 
 @pytest.fixture

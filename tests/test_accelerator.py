@@ -1,30 +1,27 @@
 """The code that only an accelerator takes: it lowers for CUDA, and it is right on a CPU."""
 
 import collections
+import functools
 import re
 
 import jax
 import jax.numpy as jnp
+import laws
 import numpy as np
 import pytest
 
 import jaxmcmc as mc
 from jaxmcmc import dist
+from jaxmcmc.core import backend
+from jaxmcmc.engine.job import Job
 from jaxmcmc.hmc.metric import DENSE_LIMIT
 from jaxmcmc.sampling import programs
 from jaxmcmc.sampling.host import Host
 
 KEY = jax.random.key(0)
 PRECISION = np.float32([[2, -1, 0], [-1, 2, -1], [0, -1, 2]])
-PRETENDING = jax.make_user_context(False)  # keeps these traces apart in jit's caches
-
-
-@pytest.fixture(autouse=True)
-def accelerator(monkeypatch):
-    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    monkeypatch.setattr(programs, "_cache", collections.OrderedDict())
-    with PRETENDING(True):
-        yield
+CPU, SMALL_JOB = jax.devices("cpu")[0], backend._SMALL_JOB
+pytestmark = pytest.mark.usefixtures("accelerator")
 
 
 def normal(x):
@@ -128,16 +125,107 @@ def test_a_chosen_precision_is_kept():
     assert "[HIGH, HIGH]" in text
 
 
-def test_steps_that_fill_up_a_stretch_leave_nothing_behind(monkeypatch):
+def test_steps_that_fill_up_a_block_leave_nothing_behind():
     def walk():
         sizes = {"chains": 3, "draws": 45, "thin": 3, "warmup": 21, "diagnose": False}
         result = mc.sample(KEY, **VECTOR, kernel=mc.RandomWalk(1.0), **sizes)
         return result.draws, result.acceptance_rate, result.state.position
 
-    stretched = walk()
-    monkeypatch.undo()
-    with PRETENDING(False):
-        jax.tree.map(np.testing.assert_allclose, stretched, walk())
+    unrolled = walk()
+    with jax.default_device(CPU):
+        jax.tree.map(np.testing.assert_allclose, unrolled, walk())
+
+
+def test_variates_that_are_made_in_bulk_are_the_same():
+    kernel = mc.Gibbs(
+        {
+            "a": mc.Conditional(lambda p: dist.Gamma(1.5, 1 + p["b"])),
+            "b": mc.Draw(lambda key, p: jax.random.exponential(key) / (1 + p["a"])),
+            "n": mc.Conditional(lambda p: dist.Poisson(20 * p["a"])),  # its loop reads the chain
+        }
+    )
+
+    def sweeps():
+        return mc.sample(KEY, None, {"a": 1.0, "b": 1.0, "n": 0}, kernel, diagnose=False).draws
+
+    bulk = sweeps()
+    with jax.default_device(CPU):
+        jax.tree.map(np.testing.assert_allclose, bulk, sweeps())
+
+
+def loops(kernel):
+    def draws(key):
+        return mc.run(key, **VECTOR, kernel=kernel, chains=256, warmup=0).draws
+
+    return len(re.findall(r"stablehlo\.(while|case|if)", for_cuda(draws, KEY)))
+
+
+def test_the_default_and_nuts_are_one_loop():
+    assert loops(mc.Auto()) == loops(mc.NUTS()) == 1
+
+
+def funnel_run(kernel, **sizes):
+    """From a unit metric, under which the neck needs refinement and long trees."""
+    starts = mc.per_chain(jax.vmap(laws.draw_funnel)(jax.random.split(KEY, 40)))
+    result = mc.sample(KEY, laws.funnel, starts, kernel, warmup=0, diagnose=False, **sizes)
+    return result.draws, result.stats, result.acceptance_rate
+
+
+@pytest.mark.filterwarnings("ignore::jaxmcmc.SamplingWarning")
+@pytest.mark.parametrize("kernel", [mc.Auto(), mc.NUTS(0.4, max_depth=5)], ids=["Auto", "NUTS"])
+def test_the_flat_loop_gives_the_draws_of_the_nested_ones(kernel, monkeypatch):
+    flat = funnel_run(kernel, draws=6)
+    assert np.ptp(flat[1]["n_steps"]) > 8, "the chains should differ in pace"
+    if isinstance(kernel, mc.NUTS):  # a CPU joins the subtrees in another way, too
+        elsewhere = jax.default_device(CPU)
+    else:
+        monkeypatch.setattr(Job, "flat", False)
+        monkeypatch.setattr(programs, "_cache", collections.OrderedDict())
+        elsewhere = jax.make_user_context()(True)
+    with elsewhere:
+        nested = funnel_run(kernel, draws=6)
+    jax.tree.map(functools.partial(np.testing.assert_allclose, atol=1e-6), flat, nested)
+
+
+@pytest.mark.filterwarnings("ignore::jaxmcmc.SamplingWarning")
+def test_the_flat_loop_does_not_depend_on_where_a_run_is_cut():
+    whole, short = (funnel_run(mc.Auto(), draws=draws)[0] for draws in (60, 7))
+    np.testing.assert_array_equal(whole[:, :7], short)
+    thinned = funnel_run(mc.Auto(), draws=20, thin=3)[0]
+    np.testing.assert_allclose(whole[:, 2::3], thinned, atol=1e-6)
+
+
+def test_a_small_job_runs_on_the_cpu_unless_a_device_is_named(monkeypatch):
+    def method(chains):
+        sizes = {"chains": chains, "draws": 50, "diagnose": False}
+        return mc.sample(KEY, normal, np.zeros(3), mc.RandomWalk(1.0), **sizes).method
+
+    monkeypatch.setattr(backend, "_SMALL_JOB", SMALL_JOB)
+    assert method(4) == "Ran on the CPU"
+    assert method(4096) == f"Ran on {jax.devices()[0].device_kind}"
+    with jax.default_device(CPU):
+        assert method(4096) == "Ran on the CPU"
+    with jax.default_device("gpu"):
+        assert backend.better_device(backend.Cost(3, 3, 10, False, True), 4) is None
+
+
+def test_arrays_that_are_committed_to_the_cpu_get_its_loops():
+    result = mc.run(jax.device_put(KEY, CPU), **VECTOR, kernel=mc.RandomWalk(1.0), draws=8)
+    assert result.method == "Ran on the CPU"
+
+
+def test_diagnostics_on_the_device_are_those_of_the_host(compiling):
+    x = np.random.default_rng(0).normal(size=(1024, 65, 3, 2)).cumsum(axis=1)
+    x[..., 0, 0], x[..., 0, 1], x[5, 5, 1, 0] = 2.0, x[..., 0, 1].round(), np.nan
+
+    def figures():
+        return *mc.diagnostics.convergence(x), mc.diagnostics.nested_rhat(x, 32)
+
+    with compiling() as compiled:
+        on_device = figures()
+    with jax.default_device(CPU):
+        np.testing.assert_allclose(on_device, figures(), rtol=1e-9)
+    assert compiled
 
 
 @pytest.mark.filterwarnings("error::jaxmcmc.SamplingWarning")

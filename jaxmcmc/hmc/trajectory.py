@@ -22,6 +22,7 @@ from jaxmcmc.hmc.integrator import DIVERGENCE, Coefficients, IntegratorState, Le
 from jaxmcmc.hmc.tuning import Feedback
 from jaxmcmc.tracing.callbacks import CALLBACKS
 from jaxmcmc.tracing.flattening import flattenable_loop
+from jaxmcmc.tracing.staging import traces_in
 
 MAX_LEAPFROGS = 1024
 """In one trajectory, however fine its steps."""
@@ -57,10 +58,11 @@ class Trajectory(NamedTuple):
 
 def unroll_for(target: Target) -> int:
     """How many leapfrog steps one turn of a trajectory's loop takes."""
-    assert target.density
-    trace = target.density.trace
-    straight = trace.primitives.isdisjoint({"while", "scan", *CALLBACKS})
-    return leapfrog_unroll(target.size, trace.work, trace.operations) if straight else 1
+    traces = traces_in(target)
+    if any(each.primitives & {"while", "scan", *CALLBACKS} for each in traces):
+        return 1
+    work, operations = sum(each.work for each in traces), sum(each.operations for each in traces)
+    return leapfrog_unroll(target.size, target.size + work, operations)
 
 
 def integrate(

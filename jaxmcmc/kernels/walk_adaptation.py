@@ -1,4 +1,4 @@
-"""Tuning a random walk: search for each coordinate's scale, then learn a covariance over all chains."""
+"""Tuning a random walk: find each coordinate's scale, then learn a covariance over all chains."""
 
 import math
 
