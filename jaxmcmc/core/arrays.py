@@ -48,6 +48,10 @@ def zeros_of(template: PyTree, *leading: int) -> PyTree:
     return jax.tree.map(lambda x: jnp.zeros((*leading, *x.shape), x.dtype), template)
 
 
+def empty_of(template: PyTree, *leading: int) -> PyTree:
+    return jax.tree.map(lambda x: jax.lax.empty((*leading, *x.shape), x.dtype), template)
+
+
 def stacked(template: PyTree, *leading: int) -> PyTree:
     """The template with further leading axes."""
     return jax.tree.map(lambda x: jax.ShapeDtypeStruct((*leading, *x.shape), x.dtype), template)
@@ -69,6 +73,12 @@ def repeat(tree: PyTree, count: int) -> PyTree:
 
 def take(tree: PyTree, index: Any) -> PyTree:
     return jax.tree.map(lambda x: x[index], tree)
+
+
+def put(tree: PyTree, update: PyTree, index: Any, axis: int) -> PyTree:
+    """With `update` written along an axis, from `index` on."""
+    write = functools.partial(jax.lax.dynamic_update_slice_in_dim, allow_negative_indices=False)
+    return jax.tree.map(lambda x, new: write(x, new, index, axis), tree, update)
 
 
 def select(condition: Any, chosen: PyTree, otherwise: PyTree) -> PyTree:

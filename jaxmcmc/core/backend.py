@@ -112,6 +112,11 @@ def exact_products() -> Iterator[None]:
         yield
 
 
+def is_light(cost: Cost, chains: int) -> bool:
+    """Whether a few steps of these chains take a CPU less time than Python needs to start them."""
+    return on_cpu() and chains <= 16 and chains * (cost.work + STEP_WORK) < 2**17
+
+
 def batch_width(cost: Cost, chains: int) -> int:
     """How many of these chains to step in one batch; 1 to take them one by one."""
     if not on_cpu():

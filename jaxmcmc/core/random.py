@@ -127,6 +127,17 @@ class Stream:
         return lax.optimization_barrier(padded[:size]).reshape(shape)
 
 
+def rough_uniforms(seed: Seed, index: Any, count: int, dtype: Any) -> jax.Array:
+    """From a multiplicative hash, which compiles quickly. They are for choices on whose law no
+    kernel's invariance depends, such as a trajectory's length."""
+    odd = np.uint32([0x9E3779B1, 0x85EBCA6B, 0xC2B2AE35])
+    bits = seed[0] * odd[0] + seed[1] * odd[1] + np.arange(count, dtype=np.uint32)
+    bits += jnp.asarray(index).astype(np.uint32) * np.uint32(count)
+    for multiplier in odd:
+        bits = (bits ^ (bits >> 16)) * multiplier
+    return ((bits >> 9).astype(dtype) + 0.5) / 2**23
+
+
 def stream_in_loop(seed: Seed, step: Any, dtype: Any) -> Stream:
     """The barrier keeps the hash in one piece: XLA would hoist its parts, and compile each."""
     seed, step = lax.optimization_barrier((seed, step))

@@ -14,7 +14,7 @@ from jaxmcmc.core.inputs import stage_density
 from jaxmcmc.core.names import named_leaves
 from jaxmcmc.core.struct import Struct, static
 from jaxmcmc.core.target import Leaf, Part, Target
-from jaxmcmc.core.transition import Transition, Tuner, require_kernel
+from jaxmcmc.core.transition import MoveTuner, Transition, Tuner, require_kernel
 from jaxmcmc.engine.behaviour import behaviour_of
 from jaxmcmc.tracing.staging import Staged, stage, traces_in
 
@@ -52,8 +52,12 @@ class Job(Struct):
         return any(kernel.ragged for kernel in self.kernels)
 
     @property
+    def stepwise(self) -> bool:
+        """Whether it takes the loops of `engine.stepwise`, which can watch a warm-up."""
+        return self.kernel.flattens or isinstance(self.tuner, MoveTuner)
+
+    @property
     def flat(self) -> bool:
-        """Whether its chains step in `engine.flat`'s loop."""
         return self.kernel.flattens and not policy().branches
 
     @property

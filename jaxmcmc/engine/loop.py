@@ -2,7 +2,8 @@
 
 An outer loop draws the noise of a block of steps at once and an inner loop spends it. On a CPU,
 XLA turns a small inner loop into a single kernel. On an accelerator it is unrolled. Blocks lie at
-fixed step numbers, so cutting a run into calls changes no bit of it.
+fixed step numbers, so cutting a run into calls changes no bit of it. The gradient kernels
+take the loops of `stepwise` instead.
 """
 
 from typing import Any, NamedTuple
@@ -11,21 +12,20 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxmcmc.core.arrays import PyTree, select, size_of, take, template_of, zeros_of
+from jaxmcmc.core.arrays import PyTree, empty_of, put, select, size_of, take, template_of, zeros_of
 from jaxmcmc.core.backend import block_steps, policy, step_unroll
 from jaxmcmc.core.random import Seed, Stream
-from jaxmcmc.core.transition import Info
 from jaxmcmc.engine.batching import over_chains
-from jaxmcmc.engine.flat import advance_flat
 from jaxmcmc.engine.job import Job
-from jaxmcmc.engine.routine import Progress, Routine, Watch, tally_of
+from jaxmcmc.engine.routine import Progress, Routine, tally_of
+from jaxmcmc.engine.stepwise import Span, advance_apart, advance_together
 from jaxmcmc.tracing.outline import outline
 from jaxmcmc.tracing.staging import stage
 
 
 def block_length(routine: Routine, carry: PyTree, limit: int) -> int:
     """How many steps share one batch of noise."""
-    if routine.job.flat:
+    if routine.job.stepwise:
         return 1
     chains, own = len(jax.tree.leaves(carry)[0]), template_of(carry, skip_axes=1)
     routine = routine.with_more_noise(own) if _is_straight(routine.job) else routine
@@ -68,11 +68,6 @@ def advance(
     job, own = routine.job, template_of(carry, skip_axes=1)
     one_block = capacity == block and thin == 1 and isinstance(start, int) and start == 0
     start, stop = jnp.asarray(start, jnp.int32), jnp.asarray(stop, jnp.int32)
-    if routine.watch and not job.flat:
-        routine, carry = _watched(routine, routine.watch, carry)
-        sizes = {"block": block, "capacity": capacity, "thin": thin, "origin": origin}
-        (carry, seen), *rest, _ = advance(routine, seeds, common, carry, start, stop, **sizes)
-        return Progress(carry, *rest, seen)
     if straight := _is_straight(job):
         routine = routine.with_more_noise(own)
 
@@ -80,13 +75,13 @@ def advance(
     def noise_at(t: jax.Array, seed: Seed) -> PyTree:
         return routine.noise(Stream(seed, origin + t, job.target.dtype, common), t)
 
-    if job.flat:
-        return advance_flat(routine, noise_at, seeds, carry, start, stop, capacity, thin)
+    if job.stepwise:
+        loop = advance_apart if job.flat else advance_together
+        return loop(routine, noise_at, seeds, carry, Span(start, stop, capacity, thin))
     chains, base = len(seeds[0]), first_row(start, block, thin)
     rows, store = min(rows_per_block(block, thin), capacity), jax.jit(jax.vmap(routine.store))
-    _, info, row = jax.eval_shape(
-        routine.step, jax.eval_shape(noise_at, start, take(seeds, 0)), own
-    )
+    noise = jax.eval_shape(noise_at, start, template_of(seeds, skip_axes=1))
+    _, info, row = jax.eval_shape(routine.step, noise, own)
     nothing = jax.eval_shape(tally_of, info)
 
     def run_block(index: jax.Array, state: Progress) -> Progress:
@@ -98,9 +93,8 @@ def advance(
         def run_chain(seed: Seed, carry: PyTree) -> Progress:
             noise = jax.vmap(noise_at, (0, None))(first + jnp.arange(block, dtype=jnp.int32), seed)
             fresh = Progress(carry, zeros_of(nothing), zeros_of(row, rows))
-            done = (_all_steps if straight else _some_steps)(
-                routine, noise, fresh, low, high, window
-            )
+            steps = _all_steps if straight else _some_steps
+            done = steps(routine, noise, fresh, low, high, window)
             return done._replace(rows=store(done.rows))
 
         def merge(whole: jax.Array, new: jax.Array) -> jax.Array:
@@ -108,14 +102,13 @@ def advance(
                 fresh = jnp.arange(rows) >= first // thin - base - offset
                 old = lax.dynamic_slice_in_dim(whole, offset, rows, 1)
                 new = jnp.where(fresh.reshape(1, rows, *[1] * (new.ndim - 2)), new, old)
-            return _put(whole, new, offset, 1)
+            return put(whole, new, offset, 1)
 
         carry, tally, recent, _ = over_chains(job, run_chain)(seeds, state.carry)
         stored = jax.tree.map(merge, state.rows, recent) if rows else state.rows
         return Progress(carry, jax.tree.map(jnp.add, state.tally, tally), stored)
 
-    kept = jax.eval_shape(routine.store, row)
-    stored = jax.tree.map(lambda x: lax.empty((chains, capacity, *x.shape), x.dtype), kept)
+    stored = empty_of(jax.eval_shape(routine.store, row), chains, capacity)
     state = Progress(carry, zeros_of(nothing, chains), stored)
     if one_block:  # less to compile
         return run_block(jnp.int32(0), state)
@@ -141,7 +134,7 @@ def _some_steps(
         carry, info, row = routine.step(_get(noise, index), state.carry)
         # Every step overwrites its draw's row, which is cheaper than asking whether to.
         slot = lax.div(index - rows.begin, jnp.int32(rows.thin))
-        recent = _put(state.rows, take(row, None), slot, 0) if rows.count else state.rows
+        recent = put(state.rows, take(row, None), slot, 0) if rows.count else state.rows
         return Progress(carry, jax.tree.map(jnp.add, state.tally, tally_of(info)), recent)
 
     return lax.fori_loop(low, high, run_step, first)
@@ -171,24 +164,6 @@ def _is_straight(job: Job) -> bool:
     return not job.ragged and not policy().branches
 
 
-def _watched(routine: Routine, watch: Watch, carry: PyTree) -> tuple[Routine, PyTree]:
-    """With the watch's record in the carry."""
-
-    @jax.jit
-    def step(noise: PyTree, both: tuple[PyTree, PyTree]) -> tuple[PyTree, Info, PyTree]:
-        (own, slot), (carry, seen) = noise, both
-        carry, info, row = routine.step(own, carry)
-        return (carry, _put(seen, take(watch.observe(carry, info), None), slot, 0)), info, row
-
-    def noise(stream: Stream, t: jax.Array) -> PyTree:
-        return routine.noise(stream, t), watch.slot(t)
-
-    after = jax.eval_shape(routine.step, routine.staged_noise().output, template_of(carry, 1))
-    chains = len(jax.tree.leaves(carry)[0])
-    seen = zeros_of(jax.eval_shape(watch.observe, *after[:2]), chains, watch.room)
-    return routine._replace(noise=noise, step=step, watch=None), (carry, seen)
-
-
 def _get(tree: PyTree, index: jax.Array) -> PyTree:
     def get(x: jax.Array) -> jax.Array:
         if jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
@@ -196,10 +171,3 @@ def _get(tree: PyTree, index: jax.Array) -> PyTree:
         return lax.dynamic_index_in_dim(x, index, keepdims=False, allow_negative_indices=False)
 
     return jax.tree.map(get, tree)
-
-
-def _put(tree: PyTree, update: PyTree, index: jax.Array, axis: int) -> PyTree:
-    def put(x: jax.Array, new: jax.Array) -> jax.Array:
-        return lax.dynamic_update_slice_in_dim(x, new, index, axis, allow_negative_indices=False)
-
-    return jax.tree.map(put, tree, update)

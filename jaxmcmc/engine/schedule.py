@@ -2,9 +2,10 @@
 
 from typing import Any, NamedTuple
 
+from jaxmcmc.core.backend import is_light
 from jaxmcmc.core.inputs import count
 from jaxmcmc.core.random import MAX_STEPS
-from jaxmcmc.core.transition import WARMUP
+from jaxmcmc.core.transition import WARMUP, MoveTuner
 from jaxmcmc.engine.job import Job
 
 _WINDOW_NUMBERS = 2**20
@@ -53,4 +54,6 @@ def make_schedule(
 def longest_round(job: Job, chains: int) -> int:
     """The tuner's choice, unless the chains would then see too much to hold."""
     length = job.tuner.round_length(job.target) if job.tuner else 1
+    if isinstance(job.tuner, MoveTuner) and is_light(job.cost, chains):
+        length *= 2  # pooling then costs more than the steps, so do it less often
     return min(length, max(4, _WINDOW_NUMBERS // (chains * job.target.size)))

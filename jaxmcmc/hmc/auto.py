@@ -7,11 +7,12 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxmcmc.core.arrays import PyTree, select
-from jaxmcmc.core.random import Seed, Stream
+from jaxmcmc.core.random import Seed, Stream, rough_uniforms
 from jaxmcmc.core.target import Point, Target
 from jaxmcmc.core.transition import Info, Tuner
 from jaxmcmc.hmc.auto_tuning import AutoTuner, AutoTuning
-from jaxmcmc.hmc.base import GradientKernel, shared_uniforms
+from jaxmcmc.hmc.base import GradientKernel
+from jaxmcmc.hmc.independence import SPARE_NORMALS
 from jaxmcmc.hmc.integrator import Coefficients, IntegratorState, Leapfrog
 from jaxmcmc.hmc.trajectory import MAX_LEAPFROGS, accept_end, info_of, refine
 from jaxmcmc.hmc.tuning import Feedback
@@ -68,13 +69,12 @@ class Auto(GradientKernel):
         def move(progress: _Progress) -> _Progress:
             # The barriers keep each hash in one piece: XLA would hoist parts and repeat the rest.
             (own, common), index = lax.optimization_barrier((noise, progress.moves))
-            choices = shared_uniforms(common, index, 3, target.dtype)
-            uniforms = Stream(own, 2 * index, target.dtype).uniform((4,))
-            normals = Stream(own, 2 * index + 1, target.dtype).normal((target.size + 1,))
-            choices, *random = lax.optimization_barrier((choices, uniforms, normals))
+            choices = rough_uniforms(common, index, 3, target.dtype)
+            normals = Stream(own, index, target.dtype).normal((target.size + SPARE_NORMALS + 2,))
+            choices, normals = lax.optimization_barrier((choices, normals))
             independent = ~progress.independent & (choices[0] < tuning.independence_rate)
             point, energy, feedback = _move(
-                target, tuning, progress.point, independent, _steps(tuning, *choices[1:]), *random
+                target, tuning, progress.point, independent, _steps(tuning, *choices[1:]), normals
             )
             done = progress.trajectories + (~independent).astype(jnp.int32)
             return _Progress(
@@ -93,20 +93,19 @@ def _move(
     point: Point,
     independent: jax.Array,
     length: tuple[jax.Array, jax.Array],
-    uniforms: jax.Array,
     normals: jax.Array,
 ) -> tuple[Point, jax.Array, jax.Array]:
     """A trajectory or an independence proposal: the next point, its energy and the feedback."""
-    leapfrog, log_uniform = Leapfrog(target, tuning.metric), jnp.log(uniforms[0])
-    zero = jnp.zeros((), target.dtype)
+    leapfrog, zero = Leapfrog(target, tuning.metric), jnp.zeros((), target.dtype)
+    log_uniform = -(normals[-1] ** 2 + normals[-2] ** 2) / 2  # so that one hash is compiled
 
     def with_momentum() -> tuple[IntegratorState, jax.Array]:
-        return leapfrog.start(point, normals[:-1]), zero
+        return leapfrog.start(point, normals[: target.size]), zero
 
     def at_proposal() -> tuple[IntegratorState, jax.Array]:
         # A step from rest, under no force, evaluates the density where it starts. So the two moves
         # share one compiled copy of the density, which is most of what a first call waits for.
-        x, hastings = tuning.proposal.propose(tuning.metric, point.x, normals, uniforms[1:])
+        x, hastings = tuning.proposal.propose(tuning.metric, point.x, normals[:-2])
         rest = jnp.zeros_like(x)
         return IntegratorState(point.replace(x=x), rest, rest, zero), hastings
 

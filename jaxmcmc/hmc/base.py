@@ -3,12 +3,9 @@
 from dataclasses import field
 from typing import Any
 
-import jax
 import jax.numpy as jnp
-import numpy as np
 
 from jaxmcmc.core.arrays import PyTree, as_array
-from jaxmcmc.core.random import Seed
 from jaxmcmc.core.report import Reporter
 from jaxmcmc.core.struct import Requirements
 from jaxmcmc.core.target import Point, Target
@@ -84,16 +81,3 @@ class GradientReporter(Reporter):
 
     def superchains(self, tuning: Tuning) -> int:
         return int(tuning.superchains)
-
-
-def shared_uniforms(seed: Seed, index: Any, count: int, dtype: Any) -> jax.Array:
-    """For choices that all chains share, such as a trajectory's length.
-
-    Any values leave the target invariant, so a multiplicative hash serves, and compiles quickly.
-    """
-    odd = np.uint32([0x9E3779B1, 0x85EBCA6B, 0xC2B2AE35])
-    bits = seed[0] * odd[0] + seed[1] * odd[1] + np.arange(count, dtype=np.uint32)
-    bits += jnp.asarray(index).astype(np.uint32) * np.uint32(count)
-    for multiplier in odd:
-        bits = (bits ^ (bits >> 16)) * multiplier
-    return ((bits >> 9).astype(dtype) + 0.5) / 2**23

@@ -8,11 +8,11 @@ import jax.numpy as jnp
 
 from jaxmcmc.core.arrays import PyTree
 from jaxmcmc.core.inputs import count
-from jaxmcmc.core.random import Stream
+from jaxmcmc.core.random import Stream, rough_uniforms
 from jaxmcmc.core.struct import static
 from jaxmcmc.core.target import Point, Target
 from jaxmcmc.core.transition import Info
-from jaxmcmc.hmc.base import GradientKernel, shared_uniforms
+from jaxmcmc.hmc.base import GradientKernel
 from jaxmcmc.hmc.integrator import Coefficients, Leapfrog
 from jaxmcmc.hmc.trajectory import (
     MAX_LEAPFROGS,
@@ -36,7 +36,7 @@ class HMC(GradientKernel):
         super().__post_init__()
 
     def noise(self, target: Target, stream: Stream, tuning: PyTree) -> PyTree:
-        [jitter] = shared_uniforms(stream.fork(common=True), 0, 1, target.dtype)
+        [jitter] = rough_uniforms(stream.fork(common=True), 0, 1, target.dtype)
         return stream.normal((target.size,)), stream.log_uniform(), jitter
 
     def transition(

@@ -1,6 +1,7 @@
 """An independence proposal from a heavy-tailed fit to the target."""
 
 import math
+import statistics
 from typing import Any
 
 import jax
@@ -12,6 +13,9 @@ from jaxmcmc.hmc.metric import Metric
 
 _CAUCHY_SHARE = 0.15
 
+SPARE_NORMALS = 5
+"""One picks the component, and four make a chi-square."""
+
 
 class StudentProposal(Struct):
     """A Student-t with 4 degrees of freedom, mixed with a Cauchy to cover any heavier tail."""
@@ -20,13 +24,13 @@ class StudentProposal(Struct):
     spread: Any
     """Its scale in each coordinate, relative to the metric's."""
 
-    def propose(
-        self, metric: Metric, x: jax.Array, normals: jax.Array, uniforms: jax.Array
-    ) -> tuple[jax.Array, jax.Array]:
-        """A draw and its Hastings term, from len(x) + 1 normals and 3 uniforms."""
-        size, chi_square = len(x), -2 * jnp.log(uniforms[1] * uniforms[2])
-        cauchy = uniforms[0] < _CAUCHY_SHARE
-        there = normals[:-1] * jnp.where(cauchy, 1 / normals[-1], 2 * jax.lax.rsqrt(chi_square))
+    def propose(self, metric: Metric, x: jax.Array, normals: jax.Array) -> tuple[jax.Array, Any]:
+        """A draw and its Hastings term, from len(x) + `SPARE_NORMALS` normals."""
+        size = len(x)
+        toss, *others = normals[size:]
+        cauchy = toss < statistics.NormalDist().inv_cdf(_CAUCHY_SHARE)
+        variance = jnp.where(cauchy, others[0] ** 2, sum(z**2 for z in others) / len(others))
+        there = normals[:size] * jax.lax.rsqrt(variance)
         here = metric.whitened_square((x - self.centre) / self.spread)
         squares = jnp.stack([here, matmul(there, there)])
 

@@ -72,4 +72,7 @@ class Feedback(NamedTuple):
     infinite: Any = 0
 
     def pack(self, dtype: Any) -> jax.Array:
-        return jnp.stack([jnp.asarray(each, dtype) for each in self])
+        packed, places = jnp.zeros(len(self), dtype), np.arange(len(self))
+        for place, each in enumerate(self):  # unlike a stack, this compiles to one operation
+            packed = jnp.where(places == place, jnp.asarray(each, dtype), packed)
+        return packed

@@ -9,13 +9,12 @@ import jax
 import numpy as np
 
 from jaxmcmc.core.arrays import PyTree, stacked, take, template_of
-from jaxmcmc.core.backend import STEP_WORK
+from jaxmcmc.core.backend import STEP_WORK, is_light
 from jaxmcmc.core.random import WARMING, Seed, chain_seeds
 from jaxmcmc.core.target import Point
 from jaxmcmc.core.transition import MoveTuner
 from jaxmcmc.engine.job import Job
 from jaxmcmc.engine.prepare import Setup
-from jaxmcmc.engine.schedule import Schedule
 from jaxmcmc.engine.warmup import Round, Warmup, explore, pool, start_warmup, tune
 from jaxmcmc.sampling.compiling import Program
 from jaxmcmc.sampling.programs import NUMBER, SEED, Programs
@@ -151,23 +150,22 @@ class HostRounds(Rounds):
             return template_of(self.start(*zeros))
 
         like = programs.once(("warm-up", self.length), shapes)
-        self._compile_explore(like, _burn_in, level=1 if _is_small(self.job, self.schedule) else 3)
+        light = is_light(self.job.cost, self.groups.chains)
+        self._compile_explore(like, _burn_in, level=1 if light else 3)
 
 
-_BRIEF = 2e-4
-"""Seconds. A thread takes about as long to wake, so briefer calls are not shared out."""
+_BRIEF = 1e-3
+"""Seconds. Briefer calls are mostly Python, which threads cannot share out."""
 
 
 def rounds_for(setup: Setup, programs: Programs, leaves: list[jax.Array], keep: bool) -> Rounds:
     if isinstance(setup.job.tuner, MoveTuner):
         return HostRounds(setup, programs, leaves, keep)
-    alone = programs.groups.number == 1 or _is_small(setup.job, setup.schedule)
-    return (FusedRounds if alone and not programs.layout else Rounds)(setup, programs, leaves, keep)
-
-
-def _is_small(job: Job, schedule: Schedule) -> bool:
+    job, schedule = setup.job, setup.schedule
     step = (job.cost.work + STEP_WORK) * job.evaluations
-    return schedule.chains * schedule.round_length * step < _SMALL_ROUND
+    small = schedule.chains * schedule.round_length * step < _SMALL_ROUND
+    alone = programs.groups.number == 1 or small
+    return (FusedRounds if alone and not programs.layout else Rounds)(setup, programs, leaves, keep)
 
 
 def _shared(warmup: Warmup) -> Warmup:

@@ -4,6 +4,7 @@ It follows unadjusted dynamics that shed their energy at the bottom of each fall
 metric of its own that it refits from secants at every step. None of this is exact, nor needs to be.
 """
 
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -12,7 +13,7 @@ import numpy as np
 from jax import lax
 
 from jaxmcmc.core.arrays import matmul, select
-from jaxmcmc.core.random import Seed, Stream
+from jaxmcmc.core.random import Seed, rough_uniforms
 from jaxmcmc.core.target import Point, Target
 from jaxmcmc.hmc.fisher import fisher_scales
 from jaxmcmc.hmc.integrator import Coefficients, Leapfrog, finite_gradient
@@ -54,7 +55,8 @@ def burn_in(
     hot = 2 * size + 10  # more kinetic energy than a chain ever has at equilibrium
 
     def step(index: jax.Array, path: _Path) -> _Path:
-        normal = Stream(seed, index, dtype).normal((size,))
+        uniform = rough_uniforms(seed, index, size, dtype)
+        normal = jnp.log(uniform / (1 - uniform)) * (3**0.5 / math.pi)  # logistic is near enough
         here = leapfrog.start(path.point, jnp.where(path.refresh, normal, path.momentum))
         scattering = Coefficients(jnp.asarray(radii, dtype)[index], 0)
         coefficients = select(state.started, Coefficients.leapfrog(path.step_size), scattering)
