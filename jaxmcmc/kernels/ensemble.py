@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from jaxmcmc.core.arrays import as_array
 from jaxmcmc.core.random import Stream
@@ -62,19 +63,20 @@ class Ensemble(Kernel):
         return ArchiveTuner(self, WalkTuner(RandomWalk()))
 
     def noise(self, target: Target, stream: Stream, tuning: Archive) -> Proposal:
-        kind, size, log_uniform = stream.uniform(), stream.uniform(), stream.log_uniform()
-        first, second = (tuning.places[word % len(tuning.places)] for word in stream.seed())
+        # One request, behind a barrier, compiles one hash.
+        kind, size, uniform, axis, length, *pair = lax.optimization_barrier(stream.uniform((7,)))
+        first, second = (_pick(tuning.places, each) for each in pair)
         stretching, hopping = kind < self.stretch, size < _HOPS
         gamma = jnp.where(hopping, 1, tuning.gamma * (0.7 + size / 2))
         # With no warm-up the archive may be a tight ball, so the jitter tries every scale.
         spread = jnp.where(tuning.walk.learnt, 1, jnp.exp(36 * size - 18))
-        shift = gamma * (first - second) + spread * _jitter(stream, tuning.walk.root)
+        shift = gamma * (first - second) + spread * (length - 0.5) * _axis(tuning.walk.root, axis)
         # The classic limit of 2 is too bold in many dimensions.
         limit = 1 + min(1, 3 / math.sqrt(target.size))
         factor = jnp.where(stretching, ((limit - 1) * size + 1) ** 2 / limit, 1)
         log_correction = (target.size - 1) * jnp.log(factor)
         shift, usual = jnp.where(stretching, 0, shift), ~stretching & ~hopping
-        return Proposal(factor, first, shift, log_correction, log_uniform, usual)
+        return Proposal(factor, first, shift, log_correction, jnp.log(uniform), usual)
 
     def move(
         self, target: Target, noise: Proposal, point: Point, tuning: Any
@@ -83,9 +85,13 @@ class Ensemble(Kernel):
         return accept(noise.log_uniform, point, target.evaluate(x), noise.log_correction)
 
 
-def _jitter(stream: Stream, root: jax.Array) -> jax.Array:
-    """A short step along one of a random walk's axes, to reach what the archive does not span."""
-    axis, length = stream.seed()[0] % len(root), stream.uniform() - 0.5
+def _pick(rows: jax.Array, uniform: jax.Array) -> jax.Array:
+    return rows.at[(uniform * len(rows)).astype(np.int32)].get(mode="clip")
+
+
+def _axis(root: jax.Array, uniform: jax.Array) -> jax.Array:
+    """One of a random walk's axes. Short steps along them reach what the archive does not span."""
     if root.ndim == 2:
-        return length * root.T[axis]
-    return jnp.where(jnp.arange(len(root), dtype=axis.dtype) == axis, length * root, 0)
+        return _pick(root.T, uniform)
+    index = jnp.arange(len(root))
+    return jnp.where(index == _pick(index, uniform), root, 0)

@@ -142,6 +142,7 @@ class HostRounds(Rounds):
         assert isinstance(tuner, MoveTuner)
         self._tuner, programs = tuner, self.programs
         self._stepping = programs.stepping(self.job, self.schedule.thin).program
+        programs.begin.compile()
 
         def shapes() -> Warmup:
             zeros = jax.tree.map(

@@ -35,9 +35,9 @@ class Stepper:
         needed = copies * (bytes_of(programs.points) + 100 * schedule.chains)
         require_memory(needed, "Use fewer chains.", f"{schedule.chains:,} chains")
 
+        self.rounds = rounds_for(setup, programs, leaves, keep_warmup) if tunes else None
         self.groups, self.stepping = programs.groups, programs.stepping(job, schedule.thin)
         programs.begin.compile()
-        self.rounds = rounds_for(setup, programs, leaves, keep_warmup) if tunes else None
         if tunes and keep_warmup:
             x = template_of(programs.points.x, skip_axes=1)
             x = stacked(x, schedule.chains, schedule.round_length)

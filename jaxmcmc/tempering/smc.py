@@ -10,6 +10,7 @@ import numpy as np
 from jax import lax
 
 from jaxmcmc.core.arrays import PyTree, bytes_of, is_traced, namespace, take
+from jaxmcmc.core.backend import default_device
 from jaxmcmc.core.errors import checked_call
 from jaxmcmc.core.inputs import count, require_memory
 from jaxmcmc.core.random import STARTING, Seed, Stream, chain_seeds
@@ -27,7 +28,7 @@ from jaxmcmc.modes.bridge import optimal_bridge
 from jaxmcmc.modes.jumps import jump_between_modes
 from jaxmcmc.results.particles import Particles
 from jaxmcmc.results.problems import Problem, warn
-from jaxmcmc.sampling.compiling import compiler_options
+from jaxmcmc.sampling.compiling import Program, compiler_options
 from jaxmcmc.sampling.default import or_default
 from jaxmcmc.tempering.evidence import PathEvidence
 from jaxmcmc.tempering.hmc import HMCTuner, PopulationHMC
@@ -181,14 +182,14 @@ def _traced(sampler: ImportanceSampler, particles: int) -> Particles:
 @np.errstate(all="ignore")
 def _smc(sampler: ImportanceSampler, particles: int) -> Particles:
     """At the top level only the steps that evaluate the density are compiled. The rest is NumPy."""
-    xp, zero, job = namespace(sampler), sampler.dtype.type(0), sampler.density.job
+    xp, zero = namespace(sampler), sampler.dtype.type(0)
     resampling, moving, *seeds, shuffling = zip(*chain_seeds(sampler.seed, STARTING, 5))
-    options = compiler_options(job)
 
     def call(step: Callable[..., PyTree], *arguments: PyTree) -> PyTree:
         if xp is jnp:
             return step(sampler, *arguments)
-        return jax.tree.map(lambda x: np.asarray(x)[()], _jit(step, **options)(sampler, *arguments))
+        results = _program(step, sampler, *arguments)(sampler, *arguments)
+        return jax.tree.map(lambda x: np.asarray(x)[()], results)
 
     def advance(stage: _Stage) -> _Stage:
         gap = _next_gap(stage.log_ratios, 1 - stage.beta)
@@ -216,13 +217,15 @@ def _smc(sampler: ImportanceSampler, particles: int) -> Particles:
 
     numbers = np.arange(particles, dtype=np.int32)
     values, tuning, mixing = call(_begin, numbers)
-    log_ratios, lp = call(_weigh, values)
     path, trail = PathEvidence.empty(numbers, zero), _thin(values)
+    if xp is np:  # the slowest to compile is needed last, so it is begun first
+        _program(_jump, sampler, seeds, _joined(trail, trail, trail), values)
+    log_ratios, lp = call(_weigh, values)
     first = _Stage(
         values, log_ratios, zero, np.int32(0), path, zero + particles, tuning, mixing, zero, trail
     )
     last = _while(unfinished, advance, first)
-    sample = jax.tree.map(lambda *x: xp.concatenate(x), trail, last.trail, _thin(last.values))
+    sample = _joined(trail, last.trail, _thin(last.values))
     values, log_weights, valid = call(_jump, seeds, sample, last.values)
     draws = take(values, xp.asarray(shuffled(shuffling, particles)))
 
@@ -255,11 +258,19 @@ def _smc(sampler: ImportanceSampler, particles: int) -> Particles:
     return Particles(draws, findings)
 
 
-@functools.cache
-def _jit(step: Callable[..., PyTree], **options: Any) -> Callable[..., PyTree]:
-    """Only the top level can give the compiler options. Level 3 compiles longer, in vain."""
-    options |= {"xla_backend_optimization_level": 2} if options else {}
-    return jax.jit(step, compiler_options=options or None)
+def _program(
+    step: Callable[..., PyTree], sampler: ImportanceSampler, *arguments: PyTree
+) -> Program:
+    """It compiles in the background. Level 3 would take longer, in vain."""
+    leaves, structure = jax.tree.flatten((sampler, *arguments))
+    options = tuple(compiler_options(sampler.density.job, level=2).items())
+    return _compiled(step, structure, tuple(map(jax.typeof, leaves)), options, default_device())
+
+
+@functools.lru_cache(128)
+def _compiled(step: Any, structure: Any, kinds: Any, options: Any, device: jax.Device) -> Program:
+    leaves = (jax.ShapeDtypeStruct(x.shape, x.dtype, weak_type=x.weak_type) for x in kinds)
+    return Program(step, structure.unflatten(leaves), dict(options), None).compile()
 
 
 def _while[T](condition: Callable[[T], Any], body: Callable[[T], T], state: T) -> T:
@@ -291,6 +302,10 @@ def _next_gap(log_ratios: Any, room: Any) -> Any:
 
 def _thin(values: PyTree) -> PyTree:
     return jax.tree.map(lambda x: x[:: -(-len(x) // _SAMPLE)], values)
+
+
+def _joined(*parts: PyTree) -> PyTree:
+    return jax.tree.map(lambda *x: namespace(x).concatenate(x), *parts)
 
 
 def _trail(stage: Any, old: Any, values: Any) -> Any:
