@@ -95,6 +95,11 @@ def branch(condition: Any, chosen: PyTree, otherwise: PyTree) -> PyTree:
     return jax.lax.cond(condition, first, second, chosen, otherwise)
 
 
+def computed_once[T](tree: T) -> T:
+    """XLA for a CPU repeats cheap operations in every fusion that reads them, but not past this."""
+    return jax.lax.optimization_barrier(tree) if policy().branches else tree
+
+
 def cond[T](condition: Any, if_true: Callable[[], T], if_false: Callable[[], T]) -> T:
     """`lax.cond`, or on the host an `if`."""
     if is_traced(condition):

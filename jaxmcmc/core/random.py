@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxmcmc.core.arrays import namespace
+from jaxmcmc.core.arrays import computed_once, namespace
 from jaxmcmc.core.backend import policy
 from jaxmcmc.core.markers import padding
 
@@ -121,8 +121,8 @@ class Stream:
         size, vector = int(math.prod(shape)), policy().vector_bytes // self.dtype.itemsize or 1
         spare = -size % min(vector, 1 << (size - 1).bit_length())
         if not spare or size > 256:
-            return convert(self.seed(shape), self.dtype)
-        padded = padding.bind(convert(self.seed((size + spare,)), self.dtype))
+            return convert(_bits(self.seed(shape), self.dtype), self.dtype)
+        padded = padding.bind(convert(_bits(self.seed((size + spare,)), self.dtype), self.dtype))
         self._used -= spare
         return lax.optimization_barrier(padded[:size]).reshape(shape)
 
@@ -144,13 +144,22 @@ def stream_in_loop(seed: Seed, step: Any, dtype: Any) -> Stream:
     return Stream(seed, step, dtype)
 
 
-def _uniform(words: Seed, dtype: np.dtype) -> jax.Array:
+def _bits(words: Seed, dtype: np.dtype) -> tuple[jax.Array, jax.Array]:
+    """As many as the dtype has, and the low word."""
+    high, low = words
+    if dtype != np.float64:
+        return high, low
+    bits = (high.astype(np.uint64) << 32) | low.astype(np.uint64)
+    # Fused with the arithmetic that follows, a hash takes a CPU three times as long.
+    bits = computed_once(bits)
+    return bits, bits.astype(np.uint32)
+
+
+def _uniform(bits: tuple[jax.Array, jax.Array], dtype: np.dtype) -> jax.Array:
     """Midpoints of equal cells: fill the mantissa of a number in [1, 2), then shift it down."""
-    info, (bits, low) = np.finfo(dtype), words
-    if dtype == np.float64:
-        bits = (bits.astype(np.uint64) << 32) | low.astype(np.uint64)
-    mantissa = bits >> (info.bits - info.nmant)
-    one = np.ones((), dtype).view(bits.dtype)
+    info = np.finfo(dtype)
+    mantissa = bits[0] >> (info.bits - info.nmant)
+    one = np.ones((), dtype).view(mantissa.dtype)
     return lax.bitcast_convert_type(mantissa | one, dtype) - (1 - info.epsneg)
 
 

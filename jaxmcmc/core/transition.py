@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 
-from jaxmcmc.core.arrays import PyTree, branch, is_float, select
+from jaxmcmc.core.arrays import PyTree, branch, computed_once, is_float, select
 from jaxmcmc.core.random import Stream
 from jaxmcmc.core.report import Reporter
 from jaxmcmc.core.struct import Struct, static
@@ -252,6 +252,7 @@ def accept(
 
     `log_correction` is log q(current | proposal) - log q(proposal | current).
     """
+    proposal = proposal.replace(lp=computed_once(proposal.lp))
     infinite = proposal.lp == jnp.inf
     nan = jnp.isnan(proposal.lp)
     log_ratio = proposal.logdensity - current.logdensity
