@@ -20,13 +20,15 @@ class Policy(NamedTuple):
     """Short arrays of noise are padded to fill vectors of this size."""
     chunk_bytes: int
     """How many bytes of draws one call of a program may return."""
+    fused_product: int
+    """A matrix of up to this size multiplies a batch of vectors as a sum, which can be fused."""
     refined_work: int
     """How many times its steps a refined trajectory may take. Past that it is shortened instead:
     an accelerator's run lasts as long as its slowest chain."""
 
 
-_CPU = Policy(True, None, 64, chunk_bytes=2**21, refined_work=2**10)
-_ACCELERATOR = Policy(False, "highest", 0, chunk_bytes=2**24, refined_work=3)
+_CPU = Policy(True, None, 64, chunk_bytes=2**21, fused_product=0, refined_work=2**10)
+_ACCELERATOR = Policy(False, "highest", 0, chunk_bytes=2**24, fused_product=64**2, refined_work=3)
 
 _CACHE = 2**14
 """How many numbers stay in a CPU's cache."""

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxmcmc.core.arrays import PyTree, select
+from jaxmcmc.core.arrays import PyTree, computed_once, select
 from jaxmcmc.core.random import Seed, Stream, rough_uniforms
 from jaxmcmc.core.target import Point, Target
 from jaxmcmc.core.transition import Info, Tuner
@@ -68,10 +68,10 @@ class Auto(GradientKernel):
     ) -> tuple[Point, Info]:
         def move(progress: _Progress) -> _Progress:
             # The barriers keep each hash in one piece: XLA would hoist parts and repeat the rest.
-            (own, common), index = lax.optimization_barrier((noise, progress.moves))
+            (own, common), index = computed_once((noise, progress.moves))
             choices = rough_uniforms(common, index, 3, target.dtype)
             normals = Stream(own, index, target.dtype).normal((target.size + SPARE_NORMALS + 2,))
-            choices, normals = lax.optimization_barrier((choices, normals))
+            choices, normals = computed_once(choices), lax.optimization_barrier(normals)
             independent = ~progress.independent & (choices[0] < tuning.independence_rate)
             point, energy, feedback = _move(
                 target, tuning, progress.point, independent, _steps(tuning, *choices[1:]), normals

@@ -65,10 +65,8 @@ class Metric(Struct):
         return self.scale**2 * (rest + matmul(self.stretch**2 - rest, self.basis**2))
 
     def _mix(self, z: jax.Array) -> jax.Array:
-        if self.matrix is not None and policy().branches:
+        if self.matrix is not None:
             return matmul(self.matrix, z)
-        if self.matrix is not None:  # as a sum, a GPU fuses it with its neighbours
-            return (self.matrix * z[:, None]).sum(axis=0)
         if not policy().branches:
             return z + matmul((self.stretch - 1) * matmul(self.basis, z), self.basis)
 

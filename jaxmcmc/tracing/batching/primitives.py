@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxmcmc.core.arrays import is_float
+from jaxmcmc.core.backend import policy
 from jaxmcmc.tracing.jaxpr import Equation, Values
 
 # These take arrays of one shape, or scalars.
@@ -50,9 +51,9 @@ def apply_lanewise(equation: Equation, values: Values, flags: list[bool], width:
         return [x.reshape(*shape, width)]
     if name == "transpose":
         return [lax.transpose(x, (*params["permutation"], len(shape)))]
-    if name == "dot_general" and all(flags) and _is_by_vector(equation):
-        # As a sum, since XLA would multiply lane by lane.
-        pairs = zip(values, params["dimension_numbers"][0])
+    if name == "dot_general" and _is_by_vector(equation) and (all(flags) or _is_small(equation)):
+        # As a sum, since XLA would multiply lane by lane, or launch a kernel for the product alone.
+        pairs = zip(map(wide, every), params["dimension_numbers"][0])
         (vector, _), (other, axes) = sorted(pairs, key=lambda pair: pair[0].ndim)
         spread = lax.broadcast_in_dim(vector, other.shape, (*axes, other.ndim - 1))
         return [lax.reduce_sum(other * spread, axes)]
@@ -84,3 +85,7 @@ def _is_by_vector(product: Equation) -> bool:
     a, b, result = *product.inputs, *product.outputs
     plain = a.dtype == b.dtype == result.dtype and is_float(a.dtype) and a.dtype.itemsize >= 4
     return plain and min(a.ndim, b.ndim) == 1 and result.ndim == a.ndim + b.ndim - 2
+
+
+def _is_small(product: Equation) -> bool:
+    return max(kind.size for kind in product.inputs) <= policy().fused_product
