@@ -145,9 +145,12 @@ def block_steps(cost: Cost, chains: int, size: int) -> int:
     return 1 << (max(length, 1).bit_length() - 1)
 
 
-def step_unroll(operations: int) -> int:
-    """How many steps of so many operations an accelerator should fuse. Each costs compiling."""
-    return max(1, 2**12 // operations) if operations <= 2**9 else 1
+def fused_steps(operations: int) -> int:
+    """How many steps of so many operations an accelerator should fuse into one kernel.
+
+    0 if they are too long to write out, which costs compiling.
+    """
+    return 8 if operations <= 2**8 else 0
 
 
 def leapfrog_unroll(size: int, work: int, operations: int) -> int:

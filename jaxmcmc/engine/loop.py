@@ -6,6 +6,8 @@ fixed step numbers, so cutting a run into calls changes no bit of it. The gradie
 take the loops of `stepwise` instead.
 """
 
+import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -13,7 +15,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxmcmc.core.arrays import PyTree, empty_of, put, select, size_of, take, template_of, zeros_of
-from jaxmcmc.core.backend import block_steps, policy, step_unroll
+from jaxmcmc.core.backend import block_steps, fused_steps, policy
 from jaxmcmc.core.random import Seed, Stream
 from jaxmcmc.engine.batching import over_chains
 from jaxmcmc.engine.job import Job
@@ -152,12 +154,28 @@ def _all_steps(
         return select(taken, after, state), row
 
     step = outline(routine.traced_step(template_of(first.carry))[0], rules=False)
-    unroll = 1 if {"while", "scan"} & step.primitives else step_unroll(step.operations)
+    fused = 0 if {"while", "scan"} & step.primitives else fused_steps(step.operations)
     index = jnp.arange(rows.block, dtype=jnp.int32)
     steps = lax.optimization_barrier((low <= index) & (index < high)), noise
-    (carry, tally), every = lax.scan(run_step, first[:2], steps, unroll=unroll)
+    scan = functools.partial(_unrolled, fused) if fused else lax.scan
+    (carry, tally), every = scan(jax.jit(run_step), first[:2], steps)
     last = rows.begin + rows.thin * jnp.arange(1, rows.count + 1, dtype=jnp.int32) - 1
     return Progress(carry, tally, take(every, jnp.clip(last, 0, rows.block - 1)))
+
+
+def _unrolled(fused: int, step: Callable[..., PyTree], state: PyTree, steps: PyTree) -> PyTree:
+    """`lax.scan`, written out. XLA's time to fuse a chain of steps grows with its square."""
+    length, rows = len(jax.tree.leaves(steps)[0]), []
+    for first in range(0, length, fused):
+        recent = []
+        for index in range(first, min(first + fused, length)):
+            state, row = step(state, take(steps, index))
+            recent.append(row)
+        # Squeezed, since one kernel writes only arrays of one shape.
+        ends = lax.optimization_barrier(jax.tree.map(jnp.squeeze, (state, recent)))
+        state, recent = jax.tree.map(lambda x, like: x.reshape(like.shape), ends, (state, recent))
+        rows += recent
+    return state, jax.tree.map(lambda *each: jnp.stack(each), *rows)
 
 
 def _is_straight(job: Job) -> bool:
