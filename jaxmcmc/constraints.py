@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmcmc.core.arrays import as_array, matmul, namespace
+from jaxmcmc.core.linalg import cholesky
 from jaxmcmc.core.random import Shape
 from jaxmcmc.core.struct import Requirements, Struct
 
@@ -224,7 +225,7 @@ class Covariance(Constraint):
         return (value + value.mT) / 2, jnp.sum(math.log(2) + (size + 1) * log_diagonal)
 
     def unconstrain(self, value: jax.Array) -> jax.Array:
-        factor = jnp.linalg.cholesky(value)
+        factor = cholesky(value)
         diagonal = _diagonal(factor)[..., None]
         lower = jnp.where(np.eye(value.shape[-1], dtype=bool), jnp.log(diagonal), factor / diagonal)
         return lower[(..., *np.tril_indices(value.shape[-1]))]
@@ -232,7 +233,7 @@ class Covariance(Constraint):
     def contains(self, value: jax.Array) -> jax.Array:
         sd = jnp.sqrt(_diagonal(value))
         symmetric = _is_close((value - value.mT) / sd[..., None] / sd[..., None, :], 0)
-        return symmetric & positive.contains(_diagonal(jnp.linalg.cholesky(value)))
+        return symmetric & positive.contains(_diagonal(cholesky(value)))
 
 
 class Integer(Constraint):

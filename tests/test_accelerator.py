@@ -12,7 +12,7 @@ import pytest
 
 import jaxmcmc as mc
 from jaxmcmc import dist
-from jaxmcmc.core import backend
+from jaxmcmc.core import backend, linalg
 from jaxmcmc.engine.job import Job
 from jaxmcmc.hmc.metric import DENSE_LIMIT
 from jaxmcmc.sampling import programs
@@ -250,3 +250,25 @@ def test_many_chains_are_right_with_a_low_rank_metric(expect):
     expect(along, 0)
     expect(along**2, 100)
     expect(np.sum(result.draws**2, axis=-1) - along**2, size - 1)
+
+
+@pytest.mark.parametrize("size", [1, 2, 6])
+def test_small_factorisations_are_written_out(size, x64):
+    rng = np.random.default_rng(size)
+    rows, vector = rng.normal(size=(5, 9, size)), rng.normal(size=size)
+    root = linalg.cholesky(jnp.asarray(matrix := rows.mT @ rows))
+    np.testing.assert_allclose(root, np.linalg.cholesky(matrix), atol=1e-12)
+    for triangle, lower in (root, True), (root.mT, False):
+        solved = linalg.solve_triangular(triangle, vector, lower)
+        np.testing.assert_allclose(np.matvec(triangle, solved) - vector, 0, atol=1e-10)
+    matrix[0, 0, 0] = -1
+    assert np.isnan(linalg.cholesky(matrix)).all(axis=(1, 2)).tolist() == [True] + [False] * 4
+
+
+@pytest.mark.parametrize("kernel", [SWEEP.kernels[0], mc.RandomWalk(covariance=np.eye(3))])
+def test_no_step_calls_a_factorisation(kernel):
+    def draws(key):
+        sweep = mc.Gibbs({"x": kernel})
+        return mc.run(key, lambda p: normal(p["x"]), {"x": VECTOR["init"]}, sweep, warmup=0).draws
+
+    assert not re.findall("cholesky|triangular_solve|cusolver|cublas", for_cuda(draws, KEY))

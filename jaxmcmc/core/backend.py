@@ -22,13 +22,17 @@ class Policy(NamedTuple):
     """How many bytes of draws one call of a program may return."""
     fused_product: int
     """A matrix of up to this size multiplies a batch of vectors as a sum, which can be fused."""
+    fused_factor: int
+    """A factorisation of up to so many rows is written out, for the same reason."""
     refined_work: int
     """How many times its steps a refined trajectory may take. Past that it is shortened instead:
     an accelerator's run lasts as long as its slowest chain."""
 
 
-_CPU = Policy(True, None, 64, chunk_bytes=2**21, fused_product=0, refined_work=2**10)
-_ACCELERATOR = Policy(False, "highest", 0, chunk_bytes=2**24, fused_product=64**2, refined_work=3)
+_CPU = Policy(True, None, 64, 2**21, fused_product=0, fused_factor=0, refined_work=2**10)
+_ACCELERATOR = Policy(
+    False, "highest", 0, 2**24, fused_product=64**2, fused_factor=6, refined_work=3
+)
 
 _CACHE = 2**14
 """How many numbers stay in a CPU's cache."""
@@ -87,7 +91,7 @@ def following(tree: Any) -> contextlib.AbstractContextManager[Any]:
     """JAX computes where arrays are committed. If that is another kind of device, plan for it."""
     for x in jax.tree.leaves(tree):
         if isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer) and x.committed:
-            device = next(iter(x.sharding.addressable_devices))
+            device: Any = next(iter(x.sharding.addressable_devices))
             if (device.platform == "cpu") != on_cpu():
                 return jax.default_device(device)
     return contextlib.nullcontext()
@@ -196,13 +200,10 @@ def group_width(cost: Cost, chains: int) -> int:
     return max(1, chains // cores()) if cores() > max(groups, 4) else -(-chains // groups)
 
 
-GPU_OPTIONS: dict[str, Any] = {}
-
-
 def compiler_options(cost: Cost, arrays: Sequence[Any], dtype: Any, level: int) -> dict[str, Any]:
     """For a program that reads these arrays. `level` is how hard to optimise it, from 0 to 3."""
     if not on_cpu():
-        return dict(GPU_OPTIONS)
+        return {"xla_gpu_deterministic_ops": True}  # no atomic adds, and no choices by the clock
     options: dict[str, Any] = {
         "xla_backend_optimization_level": level,
         "xla_llvm_disable_expensive_passes": True,  # they cost compiling and gain nothing here

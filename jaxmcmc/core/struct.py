@@ -57,7 +57,7 @@ class Struct:
 
     def replace(self, **changes: Any) -> Self:
         """A copy with some fields changed."""
-        if unknown := changes.keys() - vars(self).keys():
+        if unknown := changes.keys() - vars(type(self))["__dataclass_fields__"].keys():
             raise TypeError(f"{type(self).__name__} has no field {min(unknown)!r}")
         changed = object.__new__(type(self))
         vars(changed).update(vars(self), **changes)

@@ -6,10 +6,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-lazy from jax.scipy.linalg import solve_triangular
 lazy from jax.scipy.special import gammaln, xlog1py, xlogy
 
 from jaxmcmc.core.arrays import PyTree, is_traced, matmul, namespace
+from jaxmcmc.core.linalg import cholesky, solve_triangular
 from jaxmcmc.core.random import Shape, Stream
 from jaxmcmc.core.struct import Requirements
 from jaxmcmc.dist.base import Distribution, exactly_one, is_finite, is_positive
@@ -129,18 +129,18 @@ class MultivariateNormal(Distribution):
         return stream.normal(shape)
 
     def draw(self, noise: PyTree) -> jax.Array:
-        root = jnp.linalg.cholesky(self._matrix)
+        root = cholesky(self._matrix)
         if self.covariance is None:
-            return self.loc + _solve(root.mT, noise, lower=False)
+            return self.loc + solve_triangular(root.mT, noise, lower=False)
         return self.loc + _times(root, noise)
 
     def log_prob(self, x: Any) -> jax.Array:
         if not is_traced(self._matrix):
             return self.factored().log_prob(x)
-        root, centred = jnp.linalg.cholesky(self._matrix), jnp.asarray(x - self.loc)
+        root, centred = cholesky(self._matrix), jnp.asarray(x - self.loc)
         if self.covariance is None:
             return _normal_log_prob(_times(root.mT, centred), -_log_diagonal(root))
-        return _normal_log_prob(_solve(root, centred, lower=True), _log_diagonal(root))
+        return _normal_log_prob(solve_triangular(root, centred, lower=True), _log_diagonal(root))
 
 
 def _normal_log_prob(white: jax.Array, log_scales: jax.Array) -> jax.Array:
@@ -153,13 +153,6 @@ def _log_diagonal(matrix: Any) -> jax.Array:
 
 def _times(matrix: jax.Array, vector: jax.Array) -> jax.Array:
     return matmul(matrix, vector[..., None])[..., 0]
-
-
-def _solve(matrix: jax.Array, vector: jax.Array, lower: bool) -> jax.Array:
-    def one(matrix: jax.Array, vector: jax.Array) -> jax.Array:
-        return solve_triangular(matrix, vector, lower=lower)
-
-    return jnp.vectorize(one, signature="(n,n),(n)->(n)")(matrix, vector)
 
 
 class StudentT(Distribution):

@@ -121,7 +121,7 @@ class _Rows(NamedTuple):
     """The draws that a block of so many steps stores."""
 
     block: int
-    count: int
+    number: int
     thin: int
     begin: jax.Array
     """The first step of the first one, counted from the block's."""
@@ -136,7 +136,7 @@ def _some_steps(
         carry, info, row = routine.step(_get(noise, index), state.carry)
         # Every step overwrites its draw's row, which is cheaper than asking whether to.
         slot = lax.div(index - rows.begin, jnp.int32(rows.thin))
-        recent = put(state.rows, take(row, None), slot, 0) if rows.count else state.rows
+        recent = put(state.rows, take(row, None), slot, 0) if rows.number else state.rows
         return Progress(carry, jax.tree.map(jnp.add, state.tally, tally_of(info)), recent)
 
     return lax.fori_loop(low, high, run_step, first)
@@ -159,7 +159,7 @@ def _all_steps(
     steps = lax.optimization_barrier((low <= index) & (index < high)), noise
     scan = functools.partial(_unrolled, fused) if fused else lax.scan
     (carry, tally), every = scan(jax.jit(run_step), first[:2], steps)
-    last = rows.begin + rows.thin * jnp.arange(1, rows.count + 1, dtype=jnp.int32) - 1
+    last = rows.begin + rows.thin * jnp.arange(1, rows.number + 1, dtype=jnp.int32) - 1
     return Progress(carry, tally, take(every, jnp.clip(last, 0, rows.block - 1)))
 
 

@@ -51,7 +51,8 @@ def advance_together(
     if chains > 1 and batch_width(job.cost, chains) == 1:
 
         def alone(seed: Seed, carry: PyTree) -> Progress:
-            return take(advance_together(routine, noise_at, *take((seed, carry), None), span), 0)
+            seed, carry = take((seed, carry), None)
+            return take(advance_together(routine, noise_at, seed, carry, span), 0)
 
         return over_chains(job, alone)(seeds, carry)
 

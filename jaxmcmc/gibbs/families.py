@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.scipy.linalg import cho_solve
 
 from jaxmcmc import dist
 from jaxmcmc.constraints import Constraint, HalfLine, Interval, Positive, Simplex
 from jaxmcmc.core.arrays import is_traced
+from jaxmcmc.core.linalg import cholesky, solve_triangular
 from jaxmcmc.gibbs.proofs.forms import CROSS, LOG, LOG_COMPLEMENT, Term
 
 Gradient = Callable[..., jax.Array]
@@ -40,7 +40,8 @@ def _multivariate(gradient: Gradient, low: jax.Array, high: jax.Array) -> dist.M
     """For this family alone, `gradient` is the log density itself, and it is read at one point."""
     precision = -jax.hessian(gradient)(low)
     # Forward mode is not spoilt by NaNs in data that the density masks out.
-    shift = cho_solve((jnp.linalg.cholesky(precision), True), jax.jacfwd(gradient)(low))
+    root, slope = cholesky(precision), jax.jacfwd(gradient)(low)
+    shift = solve_triangular(root.T, solve_triangular(root, slope, lower=True), lower=False)
     return dist.MultivariateNormal(low + shift, precision=precision)
 
 

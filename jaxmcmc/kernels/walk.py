@@ -1,9 +1,9 @@
 """Random-walk Metropolis."""
 
+from dataclasses import field
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxmcmc.core.arrays import PyTree, as_array, matmul, namespace
@@ -41,6 +41,8 @@ class RandomWalk(Kernel):
 
     scale: PyTree = None
     covariance: Any = None
+    root: Any = field(default=None, init=False, repr=False)
+    """The covariance's Cholesky factor, once the kernel is prepared."""
 
     def __post_init__(self) -> None:
         if self.scale is not None and self.covariance is not None:
@@ -59,6 +61,9 @@ class RandomWalk(Kernel):
                 f"RandomWalk: the covariance has shape {self.covariance.shape}, but the position "
                 f"has {target.size} free elements."
             )
+        if self.covariance is not None:
+            root = namespace(self.covariance).linalg.cholesky(self.covariance)
+            return self.replace(root=root.astype(target.dtype))
         return self if self.scale is None else self.replace(scale=_per_element(self.scale, target))
 
     def init(self, target: Target) -> PyTree:
@@ -80,8 +85,7 @@ class RandomWalk(Kernel):
         elif self.covariance is None:
             step = self.scale * stream.normal((target.size,))
         else:
-            root = jnp.linalg.cholesky(self.covariance.astype(target.dtype))
-            step = matmul(root, stream.normal((target.size,)))
+            step = matmul(self.root, stream.normal((target.size,)))
         return step, stream.log_uniform()
 
     def move(

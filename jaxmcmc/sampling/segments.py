@@ -4,15 +4,18 @@ Groups take turns on the cores, so within a segment some are far ahead of others
 a checkpoint saves and where Ctrl-C stops. No bit of the run depends on where that falls.
 """
 
+import contextlib
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from jaxmcmc.core.arrays import PyTree, fetched
+from jaxmcmc.core.backend import policy
 from jaxmcmc.core.target import Point
 from jaxmcmc.engine.loop import first_row
 from jaxmcmc.engine.routine import EXACT_STEPS, Tally
@@ -50,6 +53,7 @@ class Segment:
         self._stepping, self._chunk, self._collect = stepping, chunk, collect
         self._start = self._farthest = start
         self._thin, self._lock = thin, threading.Lock()
+        self._blocking = not policy().branches  # the calling thread drives an accelerator's loops
 
     def run(self, threads: ThreadPool, seconds: float | None) -> KeyboardInterrupt | None:
         """After Ctrl-C the groups behind catch up, and the interrupt is returned.
@@ -77,6 +81,19 @@ class Segment:
             self._farthest = max(self._farthest, stop := min(wanted, self.end))
             return stop
 
+    @contextlib.contextmanager
+    def _meanwhile(self, keep: Callable[..., None], finished: Any) -> Iterator[None]:
+        """Copy a finished chunk out while the block runs the next."""
+        if finished and self._blocking:
+            with ThreadPoolExecutor(1) as copier:
+                copied = copier.submit(keep, *finished)
+                yield
+                copied.result()
+        else:
+            yield
+            if finished:
+                keep(*finished)
+
     def _advance(self, group: int) -> None:
         (program, block, capacity), thin = self._stepping, self._thin
         chains, start, finished = self.groups[group], self._steps[group], None
@@ -93,9 +110,8 @@ class Segment:
             if (stop := self._claim(stop)) <= start:
                 break
             began = time.perf_counter()
-            chunk = self._chunk(group, chains.points, start, stop)
-            if finished:  # copied while the next chunk runs
-                keep(*finished)
+            with self._meanwhile(keep, finished):
+                chunk = self._chunk(group, chains.points, start, stop)
             tally: Any = jax.tree.map(np.add, chains.tally, widened(chunk.tally))
             if self._deadline and 2 * (stop - start) >= min(steps, capacity):
                 program.steps_per_second = (stop - start) / (time.perf_counter() - began)

@@ -121,8 +121,8 @@ class Stepper:
         if done < int(warmup.total):
             return state._replace(warmup=warmup, warmed=done)
         threads.expect(chains * (done - self.schedule.warmup))
-        chains = state.chains._replace(points=warmup.points)
-        return RunState(chains, fetched(tuning), None, False, done, 0)
+        warmed = state.chains._replace(points=warmup.points)
+        return RunState(warmed, fetched(tuning), None, False, done, 0)
 
     def _keep_round(self, draws: PyTree, start: int, stop: int) -> None:
         thin, chains = self.schedule.thin, slice(0, self.schedule.chains)

@@ -157,7 +157,7 @@ class GradientTuner(MoveTuner):
     def _update(self, target: Target, shared: Shared, window: Window) -> Shared:
         seen = fetched(where_they_lie(_digest)(*window.seen))
         xp, (chains, length) = namespace(seen), seen.logdensity.shape
-        places = standing(*window.seen[:2], seen.logdensity, shared.heights)
+        places = standing(window.seen[0], window.seen[1], seen.logdensity, shared.heights)
         if target.context is not None:  # a block's density changes with the other blocks
             nobody = np.zeros(chains, bool)
             places = places._replace(behind=nobody, stalled=nobody)
