@@ -119,10 +119,14 @@ def test_step_lowers_for_cuda(name):
     assert not flaws(for_cuda(jax.vmap(step), jax.random.split(KEY, 256)))
 
 
-def test_a_chosen_precision_is_kept():
+def test_a_large_product_is_exact_unless_another_precision_is_chosen():
+    def lowered():
+        job = lambda x: -jnp.sum((np.ones((2000, 3), "f") @ x) ** 2), VECTOR["init"]
+        return for_cuda(lambda key: mc.run(key, *job, mc.RandomWalk(1.0)), KEY)
+
+    assert "[HIGHEST, HIGHEST]" in lowered()
     with jax.default_matmul_precision("high"):
-        text = for_cuda(lambda key: mc.run(key, **VECTOR, kernel=mc.RandomWalk(1.0)), KEY)
-    assert "[HIGH, HIGH]" in text
+        assert "[HIGH, HIGH]" in lowered()
 
 
 def test_steps_that_fill_up_a_block_leave_nothing_behind():

@@ -91,8 +91,8 @@ def test_many_walkers_hop_between_the_modes_that_they_start_in(expect):
 
     starts = mc.per_chain(np.repeat([-50.0, 50.0], 16))
     with jax.numpy_dtype_promotion("strict"):
-        result = mc.run(KEY, logdensity, starts, mc.Ensemble(), draws=10_000)
-    assert result.draws.shape == (32, 10_000) and not result.problems
+        result = mc.run(KEY, logdensity, starts, mc.Ensemble(), draws=30_000)
+    assert result.draws.shape == (32, 30_000) and not result.problems
     expect(result.draws > 0, 0.8)
 
 
