@@ -37,7 +37,7 @@ def test_kernel_is_invariant(name):
     assert mc.testing.invariance(KEY, logdensity, exact, kernel, constraints=constraints)
 
 
-@pytest.mark.parametrize("kernel", [mc.Auto(), mc.HMC()], ids=["Auto", "HMC"])
+@pytest.mark.parametrize("kernel", [mc.Auto(), mc.HMC(target_acceptance=0.98)], ids=["Auto", "HMC"])
 def test_trajectories_of_many_turns(kernel, expect):
     def banana(x):
         return laws.normal(x[0]) + laws.normal((x[1] - x[0] ** 2 / 2) / 0.2)

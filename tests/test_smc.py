@@ -139,7 +139,9 @@ def test_lighter_tails_are_right_and_raise_no_alarm(df, sd):
 @pytest.mark.slow
 def test_the_heavy_tailed_proposal_that_the_report_advises():
     proposal = mc.dist.StudentT(1.0, np.zeros(10), 3.0)
-    result = mc.smc(KEY, students, proposal, particles=2000, data=1.0)
+    with pytest.warns(mc.SamplingWarning):  # moves are slow in Cauchy tails, from any proposal
+        result = mc.smc(KEY, students, proposal, particles=2000, data=1.0)
+    assert [problem.kind for problem in result.problems] == ["mixing"]
     assert abs(result.log_evidence) < 4 * result.log_evidence_error < 0.2
 
 
