@@ -36,6 +36,11 @@ class Point(Struct):
         """The log density of `x` itself, which is what an acceptance ratio compares."""
         return self.lp if self.log_jacobian is None else self.lp + self.log_jacobian
 
+    @property
+    def unmapped(self) -> PyTree:
+        """What the kernel's `value` takes: `x`, unless a hierarchy's map lies between them."""
+        return self.x
+
 
 class Leaf(NamedTuple):
     name: str

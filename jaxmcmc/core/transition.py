@@ -123,6 +123,14 @@ class Transition(Struct):
         """The prepared kernel, with what it reads from the staged density."""
         return self
 
+    def reparameterise(self, target: Target) -> Target:
+        """The target in the coordinates that this kernel moves in, if it is the whole sampler."""
+        return target
+
+    def tuned(self, target: Target, tuning: PyTree) -> Target:
+        """That target, with whatever `tuning` says of those coordinates."""
+        return target
+
     def check(self, target: Target) -> None:
         """Raise if the prepared kernel cannot move this target."""
         target.require_density(type(self).__name__)
@@ -237,7 +245,26 @@ class MoveTuner(Tuner):
         raise NotImplementedError
 
     def observe(self, point: Point, info: Info) -> tuple[Any, ...]:
-        """What `pool` sees of a move, beginning with `point.x`."""
+        """What `pool` sees of a move."""
+        raise NotImplementedError
+
+    def places(self, seen: tuple[Any, ...]) -> PyTree:
+        """From that, `point.unmapped`."""
+        raise NotImplementedError
+
+    def remaps(self, target: Target) -> bool:
+        """Whether the coordinates are learnt too. Then the next three follow each `pool`."""
+        return False
+
+    def remap_is_due(self, shared: PyTree) -> Any:
+        raise NotImplementedError
+
+    def remap(self, target: Target, tuning: PyTree, seen: PyTree, points: Point) -> PyTree:
+        """A proposal, and all the chains' points under it. This is always compiled."""
+        raise NotImplementedError
+
+    def adopt(self, shared: PyTree, proposal: PyTree) -> tuple[PyTree, Any]:
+        """The next `shared`, and whether it took the proposal."""
         raise NotImplementedError
 
     def idle_until(self, shared: PyTree) -> Any:

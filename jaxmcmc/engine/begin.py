@@ -29,9 +29,11 @@ class StartCheck(Struct):
 
 
 def begin_chains(
-    job: Job, positions: PyTree, earlier: Point | None = None
+    job: Job, positions: PyTree, earlier: Point | None = None, tuning: PyTree = None
 ) -> tuple[Point, StartCheck]:
-    """Each chain's first point."""
+    """Each chain's first point. `earlier` and `tuning` are from a run that this one continues."""
+    if tuning is not None:
+        job = job.replace(target=job.kernel.tuned(job.target, tuning))
     return over_chains(job, functools.partial(_begin, job))(positions, earlier)
 
 

@@ -89,7 +89,7 @@ def _one_chain(state: Any) -> State:
 def _begin(
     job: Job, positions: PyTree, tuning: PyTree, earlier: PyTree
 ) -> tuple[State, StartCheck]:
-    points, check = begin_chains(job, positions, earlier)
+    points, check = begin_chains(job, positions, earlier, tuning)
     tuning = job.kernel.init(job.target) if tuning is None else tuning
     position, point, sound = take((positions, points, check.sound), 0)
     return State(position, point, tuning, sound & is_valid(job)), check
@@ -101,7 +101,7 @@ def _warm_up(job: Job, schedule: Schedule, seed: Seed, state: State) -> State:
     seeds = chain_seeds(seed, WARMING, 1)
     points, tuning = warm_up(job, schedule, seeds, take(state.point, None), state.tuning)
     point = take(points, 0)
-    return state.replace(position=job.position(point.x), point=point, tuning=tuning)
+    return state.replace(position=job.position(point.unmapped), point=point, tuning=tuning)
 
 
 @jax.jit
@@ -112,4 +112,4 @@ def _step(job: Job, seed: Seed, state: State) -> tuple[State, Info]:
     point, info = job.kernel.move(job.target, noise, state.point, state.tuning)
     if info.accepted is None:
         info = info.replace(accepted=jnp.asarray(True))
-    return state.replace(position=job.position(point.x), point=point), info
+    return state.replace(position=job.position(point.unmapped), point=point), info

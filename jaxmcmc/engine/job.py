@@ -123,6 +123,7 @@ def make_job(
     for name, setting in named_leaves(kernel):
         if not isinstance(setting, int | float | np.generic | np.ndarray | jax.Array):
             raise TypeError(f"The kernel's field {name!r} is not a number. Declare it mc.static().")
+    target = kernel.reparameterise(target)
     kept = None if keep is None else stage(keep, target.template, name="keep")
     return Job(kernel, target, kept, behaviour_of(kernel, target))
 

@@ -87,7 +87,7 @@ def moving(job: Job, tuning: PyTree) -> Routine:
     def step(noise: PyTree, point: Point) -> tuple[Point, Info, PyTree]:
         point, info = kernel.move(target, noise, point, tuning)
         stats = info.stats | ({} if point.lp is None else {"lp": point.lp})
-        return point, _summable(info), (point.x, stats)
+        return point, _summable(info), (point.unmapped, stats)
 
     return Routine(
         lambda stream, _: kernel.noise(target, stream, tuning),

@@ -9,7 +9,9 @@ import numpy as np
 
 from jaxmcmc.core.arrays import (
     PyTree,
+    branch,
     cond,
+    fetched,
     namespace,
     repeat,
     take,
@@ -84,7 +86,7 @@ def explore(
         point, info, scratch, seen = (method or tuner.explore)(
             target, noise, point, shared, scratch
         )
-        return (point, scratch), info, (seen, info.accepted, point.x if keep else None)
+        return (point, scratch), info, (seen, info.accepted, point.unmapped if keep else None)
 
     routine = Routine(
         lambda stream, _: tuner.noise(target, stream, shared), step, lambda row: row, job
@@ -117,6 +119,13 @@ def pool(job: Job, warmup: Warmup, explored: Round, steps: Any, length: int) -> 
     return cond(steps >= length, learn, skip)
 
 
+def remap(tuner: MoveTuner, refit: Callable[..., PyTree], seen: PyTree, warmup: Warmup) -> Warmup:
+    """Change coordinates, if the tuner finds better ones. `refit` is its `remap`, for the target."""
+    proposal, points = refit(tuner.current(warmup.shared), seen, warmup.points)
+    shared, adopted = tuner.adopt(warmup.shared, fetched(proposal))
+    return warmup._replace(shared=shared, points=branch(adopted, points, warmup.points))
+
+
 def tune(
     job: Job, seeds: Seed, warmup: Warmup, until: Any, length: int, keep: bool = False
 ) -> tuple[Warmup, PyTree]:
@@ -125,7 +134,12 @@ def tune(
     def one_round(state: tuple[Warmup, PyTree]) -> tuple[Warmup, PyTree]:
         warmup, _ = state
         explored = _round(job, seeds, warmup, length, keep)
-        return pool(job, warmup, explored, warmup.next_round(length), length), explored.x
+        pooled = pool(job, warmup, explored, warmup.next_round(length), length)
+        if isinstance(tuner := job.tuner, MoveTuner) and tuner.remaps(job.target):
+            refit = functools.partial(tuner.remap, job.target)
+            adopt = functools.partial(remap, tuner, refit, explored.seen)
+            pooled = when(tuner.remap_is_due(pooled.shared), adopt, pooled)
+        return pooled, explored.x
 
     def unfinished(state: tuple[Warmup, PyTree]) -> jax.Array:
         warmup, _ = state

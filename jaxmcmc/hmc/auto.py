@@ -17,7 +17,6 @@ from jaxmcmc.hmc.integrator import Coefficients, IntegratorState, Leapfrog
 from jaxmcmc.hmc.trajectory import MAX_LEAPFROGS, accept_end, info_of, refine
 from jaxmcmc.hmc.tuning import Feedback
 from jaxmcmc.tracing.flattening import flattenable_loop
-from jaxmcmc.tracing.gradient import why_no_gradient
 
 
 class _Progress(NamedTuple):
@@ -55,9 +54,6 @@ class Auto(GradientKernel):
 
     def tuner(self, target: Target) -> Tuner:
         return AutoTuner(self)
-
-    def locate(self, target: Target, value: PyTree, lp: object = None) -> Point:
-        return target.evaluate(target.unconstrain(value), gradient=not why_no_gradient(target))
 
     def noise(self, target: Target, stream: Stream, tuning: PyTree) -> tuple[Seed, Seed]:
         """A chain's own seed, and one that picks the moves, so that all chains do the same work."""

@@ -7,15 +7,19 @@ import jax.numpy as jnp
 
 from jaxmcmc.core.arrays import PyTree, as_array
 from jaxmcmc.core.report import Reporter
-from jaxmcmc.core.struct import Requirements
+from jaxmcmc.core.struct import Requirements, static
 from jaxmcmc.core.target import Point, Target
 from jaxmcmc.core.transition import Info, Tuner
 from jaxmcmc.dist.base import is_positive
+from jaxmcmc.hierarchy.sites import initial_sites
+from jaxmcmc.hierarchy.target import Hierarchical, mapped
 from jaxmcmc.hmc.metric import DiagonalMetric
 from jaxmcmc.hmc.tuning import Tuning
 from jaxmcmc.hmc.warmup.tuner import GradientTuner
 from jaxmcmc.kernels.base import Kernel
 from jaxmcmc.tracing.gradient import why_no_gradient
+
+_MOST_NAMES = 12
 
 
 class GradientKernel(Kernel):
@@ -46,7 +50,19 @@ class GradientKernel(Kernel):
                 metric=DiagonalMetric(jnp.ones(target.size, target.dtype)),
                 step_size=jnp.asarray(self.step_size, target.dtype),
             )
-        return self.transition(target, noise, point, tuning)
+        return self.transition(self.tuned(target, tuning), noise, point, tuning)
+
+    def reparameterise(self, target: Target) -> Target:
+        return target if self.step_size is not None or why_no_gradient(target) else mapped(target)
+
+    def tuned(self, target: Target, tuning: Any) -> Target:
+        return target.replace(sites=tuning.sites) if isinstance(target, Hierarchical) else target
+
+    def locate(self, target: Target, value: PyTree, lp: Any = None) -> Point:
+        x = target.unconstrain(value)
+        if not isinstance(target, Hierarchical):
+            return target.evaluate(x, gradient=not why_no_gradient(target))
+        return target.replace(sites=target.sites or initial_sites(target)).locate(x)
 
     def requirements(self) -> Requirements:
         if callable(self.step_size):
@@ -72,12 +88,17 @@ class GradientKernel(Kernel):
         return GradientTuner(self) if self.step_size is None else None
 
     def reporter(self, target: Target) -> Reporter:
-        return GradientReporter() if self.step_size is None else Reporter()
+        scales = target.hierarchy.scales if isinstance(target, Hierarchical) else ()
+        return GradientReporter(scales) if self.step_size is None else Reporter()
 
 
 class GradientReporter(Reporter):
+    scales: tuple[str, ...] = static(default=())
+    """The parameters whose funnels the map removes."""
+
     def describe(self, tuning: Tuning) -> str:
-        return tuning.describe()
+        names = ", ".join(self.scales[:_MOST_NAMES]) + ", ..." * (len(self.scales) > _MOST_NAMES)
+        return tuning.describe() + f"; reparameterised for the scales {names}" * bool(names)
 
     def superchains(self, tuning: Tuning) -> int:
         return int(tuning.superchains)

@@ -9,6 +9,8 @@ import numpy as np
 
 from jaxmcmc.core.struct import Struct
 from jaxmcmc.core.target import Target
+from jaxmcmc.hierarchy.sites import initial_sites
+from jaxmcmc.hierarchy.target import Hierarchical
 from jaxmcmc.hmc.metric import Metric
 
 
@@ -23,6 +25,8 @@ class Tuning(Struct):
     superchains: Any
     """If not 0, the chains began as this many equal groups (even of one), each at one point."""
     learnt: Any
+    sites: Any
+    """Those of a hierarchy's map, if there is one."""
     kernel: dict[str, None]
     """Its key is the kernel's name. One kernel's step size does not suit another, and a key is
     part of the structure that is compared, under a trace and in a file alike."""
@@ -37,6 +41,7 @@ class Tuning(Struct):
             real(0.6 * math.pi),
             np.int32(0),
             np.False_,
+            initial_sites(target) if isinstance(target, Hierarchical) else None,
             {kernel: None},
             *others,
         )

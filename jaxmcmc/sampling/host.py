@@ -86,10 +86,11 @@ class Host:
         begun = self.programs.begin(self.leaves, starts.positions)
         points, check, untuned = fetched(begun)
         require_sound_starts(job, check, starts.positions, self.data)
-        if starts.earlier is not None:
-            templates = template_of(starts.positions), self.programs.points
-            restore = self.programs.compiled("restore", begin_chains, *templates, level=1)
-            points = jax.device_get(restore(self.leaves, starts.positions, starts.earlier)[0])
+        remapped = starts.resumed and job.kernel.tuned(job.target, starts.tuning) is not job.target
+        if starts.earlier is not None or remapped:
+            inputs = starts.positions, starts.earlier, starts.tuning
+            restore = self.programs.compiled("restore", begin_chains, *template_of(inputs), level=1)
+            points = jax.device_get(restore(self.leaves, *inputs)[0])
         tuning = starts.tuning if starts.resumed else untuned
         if wrong := wrong_conditionals(self._audit(tuning, starts.positions)):
             raise ValueError(wrong)

@@ -143,7 +143,7 @@ class Programs:
             # Behind the barrier, XLA sees that packing undoes the split into leaves.
             return packed(job.position(lax.optimization_barrier(x)))
 
-        return Chunk(points, over_chains(job, position)(points.x), tally, stored, seen)
+        return Chunk(points, over_chains(job, position)(points.unmapped), tally, stored, seen)
 
 
 def _begin_all(job: Job, positions: PyTree) -> PyTree:

@@ -15,7 +15,7 @@ from jaxmcmc.core.target import Point
 from jaxmcmc.core.transition import MoveTuner
 from jaxmcmc.engine.job import Job
 from jaxmcmc.engine.prepare import Setup
-from jaxmcmc.engine.warmup import Round, Warmup, explore, pool, start_warmup, tune
+from jaxmcmc.engine.warmup import Round, Warmup, explore, pool, remap, start_warmup, tune
 from jaxmcmc.sampling.compiling import Program
 from jaxmcmc.sampling.programs import NUMBER, SEED, Programs
 from jaxmcmc.sampling.threads import ThreadPool
@@ -129,8 +129,11 @@ class HostRounds(Rounds):
             explored = explored._replace(seen=take(explored.seen, np.s_[:, :length]))
         with np.errstate(all="ignore"):
             pooled = pool(self.job, warmup, explored, steps, length)
+            if self._remap and tuner.remap_is_due(pooled.shared):
+                refit = functools.partial(self._remap, self.leaves)
+                pooled = remap(tuner, refit, explored.seen, pooled)
         pooled = pooled._replace(shared=jax.tree.map(_like, pooled.shared, warmup.shared))
-        return pooled, tuner.finish(self.job.target, pooled.shared), explored.seen[0]
+        return pooled, tuner.finish(self.job.target, pooled.shared), tuner.places(explored.seen)
 
     def _move(self, span: Any, seeds: Seed, common: Seed, warmup: Warmup, chains: PyTree) -> Round:
         (points, scratch), tuning = chains, self._tuner.current(warmup.shared)
@@ -153,6 +156,11 @@ class HostRounds(Rounds):
         like = programs.once(("warm-up", self.length), shapes)
         light = is_light(self.job.cost, self.groups.chains)
         self._compile_explore(like, _burn_in, level=1 if light else 3)
+        self._remap = None
+        if tuner.remaps(self.job.target):
+            seen = stacked(template_of(self._explore.output.seen, 1), self.groups.chains)
+            inputs = programs.tuning, seen, programs.points
+            self._remap = programs.compiled(("remap", self.length), _remap, *inputs, level=1)
 
 
 _BRIEF = 1e-3
@@ -202,6 +210,12 @@ def _burn_in(length: int, keep: bool, job: Job, *arguments: Any) -> Round:
     tuner = job.tuner
     assert isinstance(tuner, MoveTuner)
     return _explore(length, False, job, *arguments, method=tuner.burn_in)  # type: ignore[misc]
+
+
+def _remap(job: Job, *arguments: PyTree) -> PyTree:
+    tuner = job.tuner
+    assert isinstance(tuner, MoveTuner)
+    return tuner.remap(job.target, *arguments)
 
 
 def _pool(length: int, keep: bool, job: Job, warmup: Warmup, explored: Round) -> PyTree:

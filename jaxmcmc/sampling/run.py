@@ -61,7 +61,7 @@ def run(
         schedule.require_countable()
         inputs = job, starts.positions, starts.tuning, starts.earlier
         job, positions, tuning, earlier = jax.tree.map(_stopped, inputs)
-        points, check = _begin(job, positions, earlier)
+        points, check = _begin(job, positions, earlier, tuning)
         if not is_traced(check):
             require_sound_starts(job, check, starts.positions, data)
         return refuse_derivatives(_run(job, schedule, seed, points, check, tuning), inputs)
@@ -80,7 +80,7 @@ def _run(
     job: Job, schedule: Schedule, seed: Seed, points: PyTree, check: StartCheck, tuning: PyTree
 ) -> Result:
     kernel, target, chains = job.kernel, job.target, schedule.chains
-    starts = over_chains(job, job.position)(points.x) if chains == 1 else None
+    starts = over_chains(job, job.position)(points.unmapped) if chains == 1 else None
     tuning = kernel.init_among(target, points) if tuning is None else tuning
     points, tuning = warm_up(job, schedule, chain_seeds(seed, WARMING, chains), points, tuning)
     routine, seeds = moving(job, tuning), chain_seeds(seed, SAMPLING, chains)
@@ -89,7 +89,7 @@ def _run(
     points, tally, (draws, stats), _ = advance(
         routine, seeds, take(seeds, 0), points, 0, schedule.steps, **sizes
     )
-    positions = over_chains(job, job.position)(points.x)
+    positions = over_chains(job, job.position)(points.unmapped)
 
     def evaluate(probes: list[PyTree]) -> jax.Array:
         joined = jax.tree.map(lambda *x: jnp.concatenate(x), *probes)

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmcmc.gibbs.proofs.graph import ELEMENTWISE, Node, evaluate, upstream
 from jaxmcmc.gibbs.proofs.owners import Owners, terms_of, weighted, weights_of
+from jaxmcmc.tracing.graph import ELEMENTWISE, Node, evaluate, upstream
 
 _MIRRORED = {"lt": "gt", "le": "ge", "gt": "lt", "ge": "le"}
 

@@ -4,8 +4,8 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from jaxmcmc.core.arrays import is_float
-from jaxmcmc.gibbs.proofs.graph import Node, is_linear, upstream
 from jaxmcmc.gibbs.proofs.owners import Owned, Owners
+from jaxmcmc.tracing.graph import Node, is_linear, upstream
 
 Term = float | str
 """A power of one element x, or one of these names."""

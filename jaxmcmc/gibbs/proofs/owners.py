@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxmcmc.core.arrays import is_float
-from jaxmcmc.gibbs.proofs.graph import (
+from jaxmcmc.tracing.graph import (
     ELEMENTWISE,
     SUMS,
     Node,

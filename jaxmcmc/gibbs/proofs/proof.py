@@ -12,9 +12,9 @@ from jaxmcmc.core.arrays import is_float, is_traced
 from jaxmcmc.core.target import Target
 from jaxmcmc.gibbs.proofs.branches import Step, find_steps, hoist_branches, tabulate
 from jaxmcmc.gibbs.proofs.forms import Term, find_terms
-from jaxmcmc.gibbs.proofs.graph import SUMS, Node, evaluate, graph_of, is_linear, upstream
 from jaxmcmc.gibbs.proofs.owners import TANGLED, Owners, find_owners, shares
 from jaxmcmc.gibbs.proofs.ranges import simplify
+from jaxmcmc.tracing.graph import SUMS, Node, evaluate, graph_of, is_linear, upstream
 from jaxmcmc.tracing.jaxpr import input_types
 from jaxmcmc.tracing.sharding import varying
 from jaxmcmc.tracing.staging import Staged, Trace

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxmcmc.core.arrays import is_float
-from jaxmcmc.gibbs.proofs.graph import Node, upstream
+from jaxmcmc.tracing.graph import Node, upstream
 
 Range = tuple[Any, Any]
 """Bounds, both included, on every element of an array that holds no NaN."""

@@ -61,6 +61,13 @@ class Settings(NamedTuple):
     step_size_rounds: int = 4
     """At the end of a warm-up of fixed length, for the step size under the final metric."""
 
+    # A hierarchy's map
+    remap_chains: int = 16
+    least_change: float = 0.03
+    """New sites cost the history, so they must differ by this for each time that they have."""
+    great_change: float = 0.5
+    """Past this, chains need another burn-in to find the new coordinates' scales."""
+
     # Step size
     largest_step: float = 1.9
     """The leapfrog is unstable for a standard normal from 2 on."""

@@ -5,12 +5,15 @@ from typing import Any, ClassVar, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from jaxmcmc.core.arrays import PyTree, branch, cond, fetched, namespace, when, where_they_lie
 from jaxmcmc.core.random import Stream
 from jaxmcmc.core.struct import Struct
 from jaxmcmc.core.target import Point, Target
 from jaxmcmc.core.transition import Info, MoveTuner, WarmupSchedule, Window
+from jaxmcmc.hierarchy.sites import fit_sites
+from jaxmcmc.hierarchy.target import Hierarchical, MappedPoint
 from jaxmcmc.hmc.fisher import fit_metric
 from jaxmcmc.hmc.integrator import finite_gradient
 from jaxmcmc.hmc.trajectory import MAX_LEAPFROGS
@@ -58,6 +61,9 @@ class Shared(Struct):
     sources: Any
     """The chain that each chain goes on from."""
     idle_until: Any
+    remaps: Any
+    """How often the sites of a hierarchy's map have been replaced."""
+    remap_is_due: Any
 
 
 class GradientTuner(MoveTuner):
@@ -89,6 +95,8 @@ class GradientTuner(MoveTuner):
             heights=xp.full(chains, -np.inf, dtype),
             sources=xp.arange(chains, dtype=np.int32),
             idle_until=np.int32(0),
+            remaps=tuning.learnt.astype(dtype) * SETTINGS.young,
+            remap_is_due=np.False_,
         )
 
     def scratch(self, target: Target, shared: Shared) -> BurnIn:
@@ -103,6 +111,7 @@ class GradientTuner(MoveTuner):
     def burn_in(
         self, target: Target, noise: PyTree, point: Point, shared: Shared, scratch: BurnIn
     ) -> tuple[Point, Info, BurnIn, PyTree]:
+        target = self.kernel.tuned(target, shared.tuning)
         point, scratch = burn_in(target, noise[1], point, scratch, shared.schedule.scatter)
         return point, Info(None, {}, {}), scratch, _seen(point, Feedback().pack(target.dtype))
 
@@ -130,6 +139,38 @@ class GradientTuner(MoveTuner):
         )
         return _seen(point, feedback.pack(point.x.dtype))
 
+    def places(self, seen: tuple[Any, ...]) -> Any:
+        return seen[-1] if len(seen) > 3 else seen[0]
+
+    def remaps(self, target: Target) -> bool:
+        return isinstance(target, Hierarchical) and target.hierarchy.has_sites
+
+    def remap_is_due(self, shared: Shared) -> Any:
+        return shared.remap_is_due
+
+    def remap(self, target: Target, tuning: Any, seen: PyTree, points: Point) -> PyTree:
+        recent = np.s_[: SETTINGS.remap_chains, seen[0].shape[1] // 4 :]
+        target = self.kernel.tuned(target, tuning)
+        sites, change = fit_sites(target, seen[-1][recent], seen[0][recent])
+        moved = lax.map(target.replace(sites=sites).locate, points.unmapped, batch_size=None)
+        sound = jnp.isfinite(moved.logdensity).all() & jnp.isfinite(moved.x).all()
+        return (sites, jnp.where(sound, change, 0)), moved
+
+    def adopt(self, shared: Shared, proposal: PyTree) -> tuple[Shared, Any]:
+        (sites, change), xp = proposal, namespace(shared)
+        if __import__("os").environ.get("DBG"):
+            print("  change", change, shared.phase, shared.rounds, shared.tuning.step_size)
+        # The draws so far are in the old coordinates. After a great change, so is the metric.
+        renewed = shared.replace(
+            tuning=shared.tuning.replace(sites=sites),
+            phase=xp.where(change > SETTINGS.great_change, Phase.BURN_IN, shared.phase),
+            rounds=0 * shared.rounds,
+            remaps=shared.remaps + 1,
+            heights=xp.full_like(shared.heights, -np.inf),
+        )
+        adopted = change > SETTINGS.least_change * shared.remaps
+        return branch(adopted, renewed, shared), adopted
+
     def idle_until(self, shared: Shared) -> Any:
         return shared.idle_until
 
@@ -137,7 +178,8 @@ class GradientTuner(MoveTuner):
         self, target: Target, noise: PyTree, point: Point, shared: Shared, scratch: BurnIn
     ) -> tuple[Point, Info, BurnIn, PyTree]:
         def burn(state: tuple[Point, BurnIn]) -> tuple[Point, BurnIn]:
-            return burn_in(target, noise[1], *state, shared.schedule.scatter)
+            point, _, scratch, _ = self.burn_in(target, noise, state[0], shared, state[1])
+            return point, scratch
 
         def move(state: tuple[Point, PyTree]) -> tuple[Point, PyTree]:
             moved, _, _, seen = self.move(target, noise, point, shared, scratch)
@@ -152,10 +194,15 @@ class GradientTuner(MoveTuner):
         self, target: Target, shared: Shared, scratch: BurnIn, window: Window
     ) -> tuple[Shared, BurnIn]:
         idle = window.done < shared.idle_until
-        return cond(idle, lambda: shared, lambda: self._update(target, shared, window)), scratch
+        shared = cond(idle, lambda: shared, lambda: self._update(target, shared, window))
+        if self.remaps(target):
+            whole = shared.rounds.astype(np.int32)
+            due = (shared.phase <= Phase.METRIC) & ((whole & (whole - 1)) == 0) & ~idle
+            shared = shared.replace(remap_is_due=due & (window.done <= window.total // 2))
+        return shared, scratch
 
     def _update(self, target: Target, shared: Shared, window: Window) -> Shared:
-        seen = fetched(where_they_lie(_digest)(*window.seen))
+        seen = fetched(where_they_lie(_digest)(*window.seen[:3]))
         xp, (chains, length) = namespace(seen), seen.logdensity.shape
         places = standing(window.seen[0], window.seen[1], seen.logdensity, shared.heights)
         if target.context is not None:  # a block's density changes with the other blocks
@@ -300,5 +347,6 @@ def _digest(x: Any, score: Any, figures: Any) -> _Digest:
 
 
 def _seen(point: Point, feedback: Any) -> tuple[Any, ...]:
-    """The position, its score, and the feedback followed by the log density."""
-    return point.x, finite_gradient(point), jnp.append(feedback, point.logdensity)
+    """`x`, its score, the feedback followed by the log density, and `unmapped` if that differs."""
+    seen = point.x, finite_gradient(point), jnp.append(feedback, point.logdensity)
+    return (*seen, point.place) if isinstance(point, MappedPoint) else seen

@@ -1,0 +1,1 @@
+"""Removing the funnels of hierarchical models, by an exact change of coordinates."""

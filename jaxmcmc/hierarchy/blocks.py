@@ -1,0 +1,154 @@
+"""Grouping a density's terms into blocks: coordinates whose prior's scale is itself unknown."""
+
+import dataclasses
+import functools
+from collections.abc import Iterator
+from typing import Literal
+
+import numpy as np
+lazy from scipy.sparse import coo_array, csgraph
+
+from jaxmcmc.core.names import element_name
+from jaxmcmc.core.target import Target
+from jaxmcmc.hierarchy.factors import FEW
+from jaxmcmc.hierarchy.terms import Term, Terms
+from jaxmcmc.tracing.graph import Node, upstream
+
+MOST_DENSE = 512
+"""The most coordinates that are factorised as a dense matrix."""
+
+_WIDEST_BAND = 4
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Block:
+    members: np.ndarray
+    """Coordinates, shaped (member, group). The prior couples only the members of one group."""
+    form: Literal["banded", "dense", "spectral"]
+    width: int
+    """How far apart two coupled members can be."""
+    terms: frozenset[Node]
+    exact: bool
+    """Whether those terms are all that the density has to say of it, so that it needs no site."""
+    depth: int = 0
+    """Its prior may read blocks of a lower depth."""
+
+    @property
+    def coupled_site(self) -> bool:
+        return self.form != "banded" or 0 < self.width == len(self.members) - 1
+
+
+def find_blocks(terms: Terms) -> list[Block]:
+    """In order of depth."""
+    usable = [term for term in terms.found if not _parents(terms, term)[_support(term)].any()]
+    families: list[list[Term]] = []
+    for term in filter(functools.partial(_has_unknown_scale, terms), usable):
+        near = [each for each in families if np.isin(_support(term), _support(*each)).any()]
+        families = [each for each in families if all(each is not other for other in near)]
+        families.append([term, *(other for each in near for other in each)])
+    blocks, reads = [], []
+    for family in families:
+        support, own = _support(*family), {term.node for term in family}
+        for term in usable:
+            plain = term.node not in own and term.residual.taps.shape[1] == 1
+            if plain and np.isin(_support(term), support).all():
+                family.append(term)
+        if block := _block(terms, family):
+            blocks.append(block)
+            reads.append(np.any([_parents(terms, term) for term in family], axis=0))
+    depths = _depths([[bool(mask[block.members].any()) for block in blocks] for mask in reads])
+    ordered = (dataclasses.replace(block, depth=depth) for block, depth in zip(blocks, depths))
+    return list(_merged(sorted(ordered, key=lambda block: block.depth)))
+
+
+def scale_names(target: Target, terms: Terms, blocks: list[Block]) -> tuple[str, ...]:
+    """The parameters that scale the blocks."""
+    used = frozenset().union(*(block.terms for block in blocks))
+    scales = frozenset().union(*(x.residual.scales for x in terms.found if x.node in used))
+    mask, names = terms.coordinates(scales), list[str]()
+    pieces = np.split(mask, np.cumsum([np.prod(shape, dtype=int) for shape in target.free_shapes]))
+    for leaf, piece in zip(target.leaves, pieces):
+        if piece.all() or piece.sum() > FEW:
+            names += [leaf.name] * bool(piece.size)
+        elif piece.any():
+            names += [
+                element_name(leaf.name, tuple(i)) for i in np.argwhere(piece.reshape(leaf.shape))
+            ]
+    return tuple(names)
+
+
+def _support(*terms: Term) -> np.ndarray:
+    coordinates = np.unique(np.concatenate([term.residual.taps.ravel() for term in terms]))
+    return coordinates[coordinates >= 0]
+
+
+def _parents(terms: Terms, term: Term) -> np.ndarray:
+    return terms.coordinates(term.residual.scales | term.residual.shifts)
+
+
+def _has_unknown_scale(terms: Terms, term: Term) -> bool:
+    # One number's distance from the data is a likelihood, written with a sufficient statistic.
+    observed = len(term.residual.taps) == 1 and terms.data & set(upstream(term.residual.shifts))
+    return bool(term.residual.scales) and not observed
+
+
+def _block(terms: Terms, family: list[Term]) -> Block | None:
+    """None if no factorisation is affordable."""
+    support, nodes = _support(*family), frozenset(term.node for term in family)
+    members, width = _groups(support, [term.residual.taps for term in family], terms.size)
+    exact = not terms.coordinates(frozenset([terms.graph.output]), nodes)[support].any()
+    scales = [each for term in family for each in term.residual.scales]
+    rescaled = all(each.size == 1 for each in scales)
+    narrow = width <= _WIDEST_BAND or len(members) <= FEW
+    # A matrix in the likelihood couples what the prior does not.
+    coupled = not narrow or terms.in_products[support].all()
+    if rescaled and coupled and 1 < len(support) <= MOST_DENSE:
+        return Block(support[:, None], "spectral", len(support) - 1, nodes, False)
+    if narrow:
+        return Block(members, "banded", width, nodes, exact)
+    return Block(members, "dense", width, nodes, exact) if len(members) <= MOST_DENSE else None
+
+
+def _groups(support: np.ndarray, taps: list[np.ndarray], size: int) -> tuple[np.ndarray, int]:
+    """The coordinates in groups that no term links, if those are of one size; and the bandwidth."""
+    links = [np.where(x < 0, x.max(axis=1, keepdims=True), x) for x in taps if x.shape[1] > 1]
+    links = [x[x[:, 0] >= 0] for x in links]
+    if not links:
+        return support[None], 0
+    ends = np.concatenate(
+        [np.stack(np.broadcast_arrays(x[:, :1], x)).reshape(2, -1) for x in links], 1
+    )
+    graph = coo_array((np.ones(ends.shape[1], bool), tuple(ends)), (size, size))
+    labels = csgraph.connected_components(graph, directed=False)[1][support]
+    counts = np.unique_counts(labels).counts
+    members = support[:, None]
+    if len(set(counts)) == 1:
+        members = support[np.argsort(labels, stable=True)].reshape(len(counts), -1).T
+    rank = np.zeros(size, int)
+    rank[members] = np.arange(len(members))[:, None]
+    return members, max(int(np.ptp(rank[x], axis=1).max()) for x in links)
+
+
+def _depths(reads: list[list[bool]]) -> list[int]:
+    """`reads[i][j]` says that block i's prior reads block j. A circle is cut where it closes."""
+    depths: dict[int, int] = {}
+
+    def depth(block: int) -> int:
+        if block not in depths:
+            depths[block] = -1
+            above = [depth(other) for other, read in enumerate(reads[block]) if read]
+            depths[block] = 1 + max(above, default=-1)
+        return depths[block]
+
+    return [depth(block) for block in range(len(reads))]
+
+
+def _merged(blocks: list[Block]) -> Iterator[Block]:
+    """The uncoupled blocks of each depth become one, so that they compile once."""
+    for depth in sorted({block.depth for block in blocks}):
+        level = [block for block in blocks if block.depth == depth]
+        yield from (block for block in level if block.width)
+        if plain := [block for block in level if not block.width]:
+            members = np.sort(np.concatenate([block.members.ravel() for block in plain]))[None]
+            terms = frozenset().union(*(block.terms for block in plain))
+            yield Block(members, "banded", 0, terms, all(block.exact for block in plain), depth)

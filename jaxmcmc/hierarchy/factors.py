@@ -1,0 +1,166 @@
+"""Normal laws in canonical form, as maps from a standard normal z.
+
+With precision H and linear term g, the map is theta = H^-1 g + R z, where R R' = H^-1. H is the
+prior's precision, known through its products with vectors, plus a site's. Arrays are shaped
+(member, group): groups are independent, and the members of one are coupled.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+lazy from jax.scipy.linalg import solve_triangular
+
+from jaxmcmc.core.arrays import matmul
+from jaxmcmc.core.struct import Struct
+
+FEW = 6
+"""Up to this many members, a factorisation is written out, and a site couples them all."""
+
+type Product = Callable[[Any], jax.Array]
+
+
+class Site(Struct):
+    """The rest of the density, as a normal likelihood: linear' theta - theta' precision theta / 2.
+
+    The precision is shaped (member, member, group), or like `linear` if it is diagonal.
+    """
+
+    linear: Any
+    precision: Any
+    basis: Any = None
+    """If given, theta = basis u, and the site is one for u."""
+
+
+class Map(NamedTuple):
+    forward: Product
+    inverse: Product
+    log_jacobian: jax.Array
+
+
+class _Row(NamedTuple):
+    """Of H = L D L', and of L^-1 g. `lower` runs leftward from L's diagonal."""
+
+    lower: list[Any]
+    pivot: Any
+    solved: Any
+
+
+def banded(product: Product, linear: jax.Array, site: Site | None, width: int) -> Map:
+    """For members that are coupled to those at most `width` away, in time linear in their count."""
+    length = len(linear)
+    bands = _bands(product, linear, width)
+    if site:
+        linear = linear + site.linear
+        if site.precision.ndim == 2:
+            bands[0] += site.precision
+        else:
+            for offset in range(width + 1):
+                band = jnp.diagonal(site.precision, -offset).T
+                bands[offset] += jnp.pad(band, ((offset, 0), (0, 0)))
+
+    def eliminate(above: list[_Row], entries: tuple[list[Any], Any]) -> tuple[list[_Row], _Row]:
+        (band, solved), lower = entries, [None] * width
+        for j in reversed(range(width)):
+            shared = (
+                lower[k] * above[k].pivot * above[j].lower[k - j - 1] for k in range(j + 1, width)
+            )
+            lower[j] = (band[j + 1] - sum(shared)) / above[j].pivot
+        pivot = band[0] - sum(each**2 * row.pivot for each, row in zip(lower, above))
+        solved -= sum(each * row.solved for each, row in zip(lower, above))
+        row = _Row(lower, _positive(pivot, band[0]), solved)
+        return [row, *above][:width], row
+
+    zero = jnp.zeros_like(linear[0])
+    rows = _scan(eliminate, [_Row([zero] * width, zero + 1, zero)] * width, (bands, linear))
+    sd = lax.rsqrt(rows.pivot)
+
+    def substitute(owed: list[Any], entries: tuple[list[Any], Any]) -> tuple[list[Any], Any]:
+        lower, theta = entries[0], entries[1] - sum(owed[:1])
+        return [later + each * theta for later, each in zip([*owed[1:], 0], lower)], theta
+
+    def forward(z: jax.Array) -> jax.Array:
+        entries = rows.lower, (rows.solved * sd + z) * sd
+        return _scan(substitute, [zero] * width, entries, reverse=True)
+
+    def inverse(theta: jax.Array) -> jax.Array:
+        later = (
+            jnp.pad((each * theta)[offset:], ((0, offset), (0, 0)))
+            for offset, each in enumerate(rows.lower, 1)
+        )
+        return (theta + sum(later)) / sd - rows.solved * sd
+
+    assert width < length
+    return Map(forward, inverse, -jnp.log(rows.pivot).sum() / 2)
+
+
+def dense(product: Product, linear: jax.Array, site: Site | None) -> Map:
+    """For a precision matrix that parameters reshape, as a Gaussian process's length scale does."""
+    precision = matrix_of(product, linear)
+    if site:
+        linear, precision = linear + site.linear, precision + site.precision
+    root = jnp.linalg.cholesky(jnp.moveaxis(precision, -1, 0))
+    solved = solve_triangular(root, linear.T[..., None], lower=True)
+    return Map(
+        lambda z: solve_triangular(root, solved + z.T[..., None], lower=True, trans=1)[..., 0].T,
+        lambda theta: (matmul(root.mT, theta.T[..., None]) - solved)[..., 0].T,
+        -jnp.log(jnp.diagonal(root, axis1=1, axis2=2)).sum(),
+    )
+
+
+def spectral(product: Product, linear: jax.Array, site: Site) -> Map:
+    """For a prior that parameters only rescale, in a basis that makes it and the site diagonal."""
+    basis, dual = site.basis
+    prior = product(basis.sum(axis=1, keepdims=True))
+    prior, linear = jnp.split(matmul(basis.T, jnp.concatenate([prior, linear], axis=1)), 2, axis=1)
+    # Where the prior is flat, what is left of it is rounding.
+    precision = _positive(abs(prior) + site.precision, 0)
+    sd = lax.rsqrt(precision)
+    offset = (linear + site.linear) * sd
+    return Map(
+        lambda z: matmul(basis, (offset + z) * sd),
+        lambda theta: matmul(dual, theta) / sd - offset,
+        -jnp.log(precision).sum() / 2,
+    )
+
+
+def matrix_of(product: Product, like: jax.Array) -> jax.Array:
+    """Shaped (member, member, group)."""
+    units = jnp.eye(len(like), dtype=like.dtype)[..., None] * jnp.ones_like(like)
+    return jax.vmap(product)(units)
+
+
+def _bands(product: Product, like: jax.Array, width: int) -> list[jax.Array]:
+    """H[t, t - offset] for each offset. Columns that share no row are probed together."""
+    members, colours = np.arange(len(like))[:, None], min(2 * width + 1, len(like))
+    columns = [
+        product(np.broadcast_to(members % colours == colour, like.shape).astype(like.dtype))
+        for colour in range(colours)
+    ]
+    if not width:
+        return columns
+    return [
+        sum(
+            jnp.where((members >= offset) & ((members - offset) % colours == colour), column, 0)
+            for colour, column in enumerate(columns)
+        )  # type: ignore[misc]
+        for offset in range(width + 1)
+    ]
+
+
+def _positive(pivot: jax.Array, diagonal: Any) -> jax.Array:
+    info = np.finfo(pivot.dtype)
+    return jnp.maximum(pivot, info.eps * diagonal + info.tiny**0.5)
+
+
+def _scan(step: Callable[..., Any], carry: Any, rows: Any, reverse: bool = False) -> Any:
+    """The stacked results of `lax.scan`, which is written out if it is short."""
+    if (length := len(jax.tree.leaves(rows)[0])) > FEW:
+        return lax.scan(step, carry, rows, reverse=reverse)[1]
+    results = [None] * length
+    for t in reversed(range(length)) if reverse else range(length):
+        carry, results[t] = step(carry, jax.tree.map(lambda x: x[t], rows))  # noqa: B023
+    return jax.tree.map(lambda *each: jnp.stack(each), *results)

@@ -1,0 +1,178 @@
+"""Fitting the sites: the slope and curvature of all but a block's own prior, where the chains are.
+
+The curvature comes from secants across the bulk of the draws, not from a Hessian. So it averages
+over a likelihood that is far from normal, and needs no second derivative of the user's code. All
+coordinates are displaced at once, with the signs of orthogonal Walsh functions.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+lazy from jax.scipy.linalg import solve_triangular
+
+from jaxmcmc.core.arrays import matmul, select
+from jaxmcmc.hierarchy.blocks import Block
+from jaxmcmc.hierarchy.factors import Site, matrix_of
+from jaxmcmc.hierarchy.target import Hierarchical, Sites, put, take
+
+_SECANTS = 32
+"""Coordinates that share a Walsh function confuse each other, by about its inverse square root."""
+
+_SAME_MODE = 5.0
+"""A chain counts if its mean is within so many standard deviations of a typical chain's."""
+
+
+def initial_sites(target: Hierarchical) -> Sites:
+    """Unit precision, since a prior alone may be improper."""
+
+    def site(block: Block) -> Site:
+        zeros, unit = np.zeros(block.members.shape, target.dtype), None
+        if block.coupled_site:
+            unit = np.eye(len(zeros), dtype=target.dtype)
+        if block.form == "spectral":
+            return Site(zeros, zeros + 1, (unit, unit))
+        return Site(zeros, zeros + 1 if unit is None else unit[..., None] + zeros)
+
+    return tuple(None if block.exact else site(block) for block in target.hierarchy.blocks)
+
+
+def fit_sites(target: Hierarchical, x: jax.Array, z: jax.Array) -> tuple[Sites, jax.Array]:
+    """From draws shaped (chain, step, coordinate), before and after the map.
+
+    It also says how much the sites changed: a mean square, on the scale of the draws.
+    """
+    blocks = target.hierarchy.blocks
+    old = {block: _unrotated(site) for block, site in zip(blocks, target.sites) if site}
+    centre, z_centre, sd = _bulk(x, z)
+    least = np.finfo(x.dtype).eps ** 0.5 * (abs(centre) + 1e-3)
+    widths = {
+        block: jnp.maximum(
+            jnp.minimum(take(sd, block.members), lax.rsqrt(_diagonal(site))),
+            take(least, block.members),
+        )
+        for block, site in old.items()
+    }
+    signs = _signs(list(old), x.dtype)
+    forces = _forces(target, centre, z_centre, {b: signs[b] * widths[b] for b in old})
+    fitted, changes = {}, []
+    for block, before in old.items():
+        theta, spread = take(centre, block.members), take(jnp.maximum(sd, least), block.members)
+        site = _regressed(block, theta, widths[block], signs[block], forces[block])
+        precision = jnp.maximum(_diagonal(site), _diagonal(before)) + spread**-2
+        shift = (_force(site, theta) - _force(before, theta)) / precision / spread
+        changes.append(
+            jnp.mean(shift**2 + ((_diagonal(site) - _diagonal(before)) / precision) ** 2)
+        )
+        if block.form == "spectral":
+            site = _rotated(site, matrix_of(*target.quadratic(centre, block))[..., 0])
+        fitted[block] = site
+    sites, change = tuple(map(fitted.get, blocks)), jnp.stack(changes).max()
+    sound = jnp.isfinite(change + sum(each.sum() for each in jax.tree.leaves(sites)))
+    return select(sound, (sites, change), (target.sites, 0))
+
+
+def _bulk(x: jax.Array, z: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """The means of x and z, and the sd of x, among the chains of the best attended mode."""
+    means, variances = x.mean(axis=1), x.var(axis=1)
+    distances = (means[:, None] - means) ** 2 / (variances[:, None] + variances)
+    near = (jnp.nan_to_num(distances).mean(axis=-1) < _SAME_MODE**2).astype(x.dtype)
+    weights = near[jnp.argmax(near.sum(axis=1))]
+    weights /= weights.sum()
+    centre = matmul(weights, means)
+    variance = matmul(weights, variances + (means - centre) ** 2)
+    return centre, matmul(weights, z.mean(axis=1)), jnp.sqrt(variance)
+
+
+def _signs(blocks: list[Block], dtype: Any) -> dict[Block, jax.Array]:
+    """Shaped (probe, member, group). The second half of the probes mirrors the first."""
+    coupled = sum(len(block.members) for block in blocks if block.coupled_site)
+    count = max(_SECANTS, 1 << max(coupled - 1, 0).bit_length())
+    probes, signs, taken = jnp.arange(2 * count, dtype=np.int32)[:, None, None], {}, 0
+    generator = np.random.default_rng(0)
+    for block in blocks:
+        length, groups = shape = block.members.shape
+        if block.coupled_site:
+            functions = taken + np.arange(length)[:, None] + length * np.arange(groups)
+        else:
+            functions = taken + generator.permutation(length * groups).reshape(shape)
+        taken += length
+        flips = generator.integers(2, size=shape, dtype=np.int32)
+        parity = lax.population_count(probes & (functions % count + count).astype(np.int32)) + flips
+        signs[block] = (1 - 2 * (parity & 1)).astype(dtype)
+    return signs
+
+
+def _forces(
+    target: Hierarchical, x: jax.Array, z: jax.Array, displacements: dict[Block, jax.Array]
+) -> dict[Block, jax.Array]:
+    """The gradient, less that of each block's prior. Deeper blocks keep their mapped values."""
+    blocks, depths = list(displacements), sorted({block.depth for block in displacements})
+    count, levels = len(displacements[blocks[0]]), np.zeros(len(x), np.int32)
+    for block in target.hierarchy.blocks:
+        levels[block.members] = block.depth
+
+    def probe(index: jax.Array) -> list[jax.Array]:
+        depth = jnp.asarray(depths)[index // count] if len(depths) > 1 else depths[0]
+        point = jnp.where(levels <= depth, x, z)
+        for block in blocks:
+            shift = displacements[block][index % count] * (block.depth == depth)
+            point = put(point, block.members, take(point, block.members) + shift)
+
+        def logdensity(point: jax.Array) -> jax.Array:
+            place, log_jacobian = target.forward(point, depth + 1)
+            return target.unmapped.evaluate(place).logdensity + log_jacobian
+
+        gradient = jax.grad(logdensity)(point)
+        return [
+            take(gradient, block.members)
+            - jax.grad(target.prior(point, block, normal=False))(take(point, block.members))
+            for block in blocks
+        ]
+
+    forces = lax.map(probe, np.arange(len(depths) * count, dtype=np.int32))
+    return {
+        block: force.reshape(-1, count, *block.members.shape)[depths.index(block.depth)]
+        for block, force in zip(blocks, forces)
+    }
+
+
+def _regressed(block: Block, theta: Any, width: Any, signs: jax.Array, forces: jax.Array) -> Site:
+    """Negative curvature counts as positive, which errs toward the centred form."""
+    if block.coupled_site:
+        scaled = -matmul((forces * width).transpose(2, 1, 0), signs.transpose(2, 0, 1)) / len(signs)
+        values, vectors = jnp.linalg.eigh(scaled)
+        precision = jnp.moveaxis(matmul(vectors * abs(values)[:, None], vectors.mT), 0, -1)
+        precision /= width * width[:, None]
+    else:
+        precision = abs((forces * signs).mean(axis=0)) / width
+    return Site(forces.mean(axis=0) - _force(Site(0, precision), theta), precision)
+
+
+def _rotated(site: Site, prior: jax.Array) -> Site:
+    """In the basis of the generalised eigenproblem of the prior's precision and the site's."""
+    precision = site.precision[..., 0]
+    root = jnp.linalg.cholesky(prior + precision)
+    whiten = solve_triangular(root, jnp.eye(len(root), dtype=root.dtype), lower=True)
+    turn = jnp.linalg.eigh(matmul(matmul(whiten, prior), whiten.T))[1]
+    basis = matmul(whiten.T, turn)
+    diagonal = abs((basis * matmul(precision, basis)).sum(axis=0))[:, None]
+    return Site(matmul(basis.T, site.linear), diagonal, (basis, matmul(root, turn).T))
+
+
+def _unrotated(site: Site) -> Site:
+    if site.basis is None:
+        return site
+    dual = site.basis[1]
+    return Site(matmul(dual.T, site.linear), matmul(dual.T, site.precision * dual)[..., None])
+
+
+def _diagonal(site: Site) -> jax.Array:
+    return site.precision if site.precision.ndim == 2 else jnp.diagonal(site.precision).T
+
+
+def _force(site: Site, theta: jax.Array) -> jax.Array:
+    pull = site.precision * theta
+    return site.linear - (pull if pull.ndim == 2 else pull.sum(axis=1))

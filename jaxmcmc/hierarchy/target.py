@@ -1,0 +1,214 @@
+"""A target in coordinates that have no funnel.
+
+Each block is replaced by its distance, in standard deviations, from a normal approximation to its
+law given the coordinates above it. That is the user's own prior, at the present scales, times a
+*site* that stands in for the likelihood. So a direction is centred where the data are strong, and
+non-centred where they are weak (Papaspiliopoulos, Roberts and Sköld 2007; Kleppe 2019).
+
+A block's map reads only what comes before it, so the Jacobian is triangular, and the change of
+variables is exact whatever the sites are.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxmcmc.core.arrays import select
+from jaxmcmc.core.target import Point, Target
+from jaxmcmc.hierarchy import factors
+from jaxmcmc.hierarchy.blocks import Block, find_blocks, scale_names
+from jaxmcmc.hierarchy.factors import Map, Site
+from jaxmcmc.hierarchy.terms import Terms
+from jaxmcmc.tracing.graph import SUMS, Node, evaluate, upstream
+
+type Sites = tuple[Site | None, ...]
+
+
+class MappedPoint(Point):
+    """`x` is in the map's coordinates, and the gradient and the Jacobian are for those."""
+
+    place: Any = None
+
+    @property
+    def unmapped(self) -> Any:
+        return self.place
+
+
+class Hierarchy(NamedTuple):
+    terms: Terms
+    blocks: list[Block]
+    scales: tuple[str, ...]
+
+    @property
+    def has_sites(self) -> bool:
+        return not all(block.exact for block in self.blocks)
+
+
+class Hierarchical(Target):
+    """`evaluate` takes the map's coordinates. `constrain` and `unconstrain` are unchanged."""
+
+    sites: Any = None
+    """For each block, from the kernel's tuning."""
+
+    @property
+    def hierarchy(self) -> Hierarchy:
+        return _hierarchy_of(self)
+
+    @property
+    def unmapped(self) -> Target:
+        return Target(**{name: x for name, x in vars(self).items() if name != "sites"})
+
+    def evaluate(self, x: jax.Array, gradient: bool = False) -> Point:
+        return _evaluate(self, x)
+
+    def locate(self, place: jax.Array) -> Point:
+        """The point at an unconstrained vector, whose density is not blurred by a round trip."""
+        point, z = self.unmapped.evaluate(place, gradient=True), self.inverse(place)
+        (_, log_jacobian), pull = jax.vjp(self.forward, z)
+        [gradient] = pull((point.gradient, jnp.ones_like(log_jacobian)))
+        return _point(point, z, log_jacobian).replace(gradient=gradient)
+
+    def forward(self, z: jax.Array, first: Any = 0) -> tuple[jax.Array, jax.Array]:
+        """The unconstrained vector and the log Jacobian. Depths under `first` are not mapped."""
+        x, total = z, jnp.zeros((), z.dtype)
+        for block, site in zip(self.hierarchy.blocks, self.sites):
+            if (active := block.depth >= first) is False:
+                continue
+            forward, _, log_jacobian = self._map(x, block, site)
+            given = take(z, block.members)
+            theta = forward(given)
+            if active is not True:
+                theta, log_jacobian = select(active, (theta, log_jacobian), (given, 0))
+            x, total = put(x, block.members, theta), total + log_jacobian
+        return x, total
+
+    def inverse(self, x: jax.Array) -> jax.Array:
+        z = x
+        for block, site in zip(self.hierarchy.blocks, self.sites):
+            z = put(z, block.members, self._map(x, block, site).inverse(take(x, block.members)))
+        return z
+
+    def prior(self, x: jax.Array, block: Block, normal: bool) -> Callable[[jax.Array], jax.Array]:
+        """The block's terms as a function of it. If `normal`, a Student-t counts as a normal."""
+        terms, density = self.hierarchy.terms, self.density
+        assert density
+
+        def carries(node: Node) -> bool:
+            return not block.terms.isdisjoint(terms.carries(node))
+
+        def prior(theta: jax.Array) -> jax.Array:
+            leaves = jax.tree.leaves(self.constrain(put(x, block.members, theta))[0])
+            known = dict(zip(terms.graph.inputs, map(jnp.asarray, density.inputs(leaves))))
+            parts: dict[Node, Any] = {}
+
+            def argument(node: Node, place: int) -> Any:
+                if (each := node.inputs[place]) in parts:
+                    return parts[each]
+                if node.name in SUMS or place in node.sources:
+                    return np.zeros(each.shape, each.dtype)
+                return evaluate([each], known)[0]
+
+            inside = upstream([terms.graph.output], lambda x: carries(x) and x not in block.terms)
+            for node in filter(carries, inside):
+                if node in block.terms:
+                    [parts[node]] = evaluate([node], known)
+                else:
+                    arguments = [argument(node, place) for place in range(len(node.inputs))]
+                    plain = normal and node.name == "log1p"
+                    parts[node] = arguments[0] if plain else node.apply(arguments)
+            return parts[terms.graph.output]
+
+        return prior
+
+    def quadratic(self, x: jax.Array, block: Block) -> tuple[factors.Product, jax.Array]:
+        """The prior's precision and linear term, which read only blocks of a lower depth."""
+        later = [each.members for each in self.hierarchy.blocks if each.depth >= block.depth]
+        later = np.sort(np.concatenate([each.ravel() for each in later]))
+        prior = self.prior(put(x, later, np.zeros(len(later), x.dtype)), block, normal=True)
+        linear, slope = jax.linearize(jax.grad(prior), jnp.zeros(block.members.shape, x.dtype))
+        return lambda vector: -slope(vector), linear
+
+    def _map(self, x: jax.Array, block: Block, site: Site | None) -> Map:
+        product, linear = self.quadratic(x, block)
+        if block.form == "banded":
+            return factors.banded(product, linear, site, block.width)
+        if block.form == "dense":
+            return factors.dense(product, linear, site)
+        assert site
+        return factors.spectral(product, linear, site)
+
+
+def mapped(target: Target) -> Target:
+    """The target with a map, or as it is if it has no hierarchy."""
+    if not jax.sharding.get_abstract_mesh().empty or not _hierarchy_of(target).blocks:
+        return target
+    return Hierarchical(**vars(target))
+
+
+def take(x: jax.Array, coordinates: np.ndarray) -> jax.Array:
+    """`x[coordinates]`, by slices where it can be, since XLA fuses those."""
+    if not (layout := _layout(coordinates)):
+        return x[coordinates]
+    runs, transposed = layout
+    flat = jnp.concatenate([x[start:stop] for start, stop in runs])
+    return flat.reshape(coordinates.T.shape).T if transposed else flat.reshape(coordinates.shape)
+
+
+def put(x: jax.Array, coordinates: np.ndarray, values: Any) -> jax.Array:
+    """Likewise, `x.at[coordinates].set(values)`."""
+    if not (layout := _layout(coordinates)):
+        return x.at[coordinates].set(values, unique_indices=True)
+    runs, transposed = layout
+    flat, pieces, done = (values.T if transposed else values).ravel(), [], 0
+    for start, stop in runs:
+        pieces += [x[done:start], flat[: stop - start]]
+        flat, done = flat[stop - start :], stop
+    return jnp.concatenate([piece for piece in (*pieces, x[done:]) if piece.size])
+
+
+def _layout(coordinates: np.ndarray) -> tuple[list[tuple[int, int]], bool] | None:
+    """The runs of consecutive coordinates, if they ascend, and whether they do so by column."""
+    for transposed in False, True:
+        flat = (coordinates.T if transposed else coordinates).ravel()
+        steps = np.diff(flat)
+        if np.all(steps > 0) and np.sum(steps > 1) < _MOST_RUNS:
+            runs = np.split(flat, np.flatnonzero(steps > 1) + 1)
+            return [(int(run[0]), int(run[-1]) + 1) for run in runs], transposed
+    return None
+
+
+_MOST_RUNS = 16
+
+
+def _point(point: Point, z: jax.Array, log_jacobian: jax.Array) -> MappedPoint:
+    if point.log_jacobian is not None:
+        log_jacobian += point.log_jacobian
+    return MappedPoint(z, point.lp, log_jacobian, None, point.x)
+
+
+@functools.partial(jax.jit, inline=True)
+def _evaluate(target: Hierarchical, z: jax.Array) -> MappedPoint:
+    def logdensity(z: jax.Array) -> tuple[jax.Array, MappedPoint]:
+        place, log_jacobian = target.forward(z)
+        point = _point(target.unmapped.evaluate(place), z, log_jacobian)
+        return point.logdensity, point
+
+    gradient, point = jax.grad(logdensity, has_aux=True)(z)
+    return point.replace(gradient=gradient)
+
+
+def _hierarchy_of(target: Target) -> Hierarchy:
+    bare = Target(**{name: x for name, x in vars(target).items() if name != "sites"})
+    leaves, structure = jax.tree.flatten(bare)
+    return _analysed(structure, tuple(map(np.shape, leaves)))
+
+
+@functools.lru_cache(32)
+def _analysed(structure: Any, shapes: tuple[tuple[int, ...], ...]) -> Hierarchy:
+    target = structure.unflatten([np.broadcast_to(0.0, shape) for shape in shapes])
+    blocks = find_blocks(terms := Terms(target))
+    return Hierarchy(terms, blocks, scale_names(target, terms, blocks))
