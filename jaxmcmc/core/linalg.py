@@ -29,13 +29,18 @@ def cholesky(matrix: Any) -> jax.Array:
 
 def solve_triangular(matrix: jax.Array, vector: jax.Array, lower: bool) -> jax.Array:
     """Leading axes broadcast."""
-    if (size := matrix.shape[-1]) > policy().fused_factor:
+    if matrix.shape[-1] > policy().fused_factor:
 
         def one(matrix: jax.Array, vector: jax.Array) -> jax.Array:
             return linalg.solve_triangular(matrix, vector, lower=lower)
 
         return jnp.vectorize(one, signature="(n,n),(n)->(n)")(matrix, vector)
-    found = {}
+    return substitute(matrix, vector, lower)
+
+
+def substitute(matrix: jax.Array, vector: jax.Array, lower: bool) -> jax.Array:
+    """`solve_triangular`, written out."""
+    found, size = {}, matrix.shape[-1]
     for j in range(size) if lower else reversed(range(size)):
         found[j] = vector[..., j] / matrix[..., j, j]
         vector = vector - matrix[..., j] * found[j][..., None]

@@ -120,7 +120,7 @@ def pool(job: Job, warmup: Warmup, explored: Round, steps: Any, length: int) -> 
 
 
 def remap(tuner: MoveTuner, refit: Callable[..., PyTree], seen: PyTree, warmup: Warmup) -> Warmup:
-    """Change coordinates, if the tuner finds better ones. `refit` is its `remap`, for the target."""
+    """Change coordinates, if the tuner finds better ones. `refit` runs its `remap`."""
     proposal, points = refit(tuner.current(warmup.shared), seen, warmup.points)
     shared, adopted = tuner.adopt(warmup.shared, fetched(proposal))
     return warmup._replace(shared=shared, points=branch(adopted, points, warmup.points))

@@ -27,7 +27,7 @@ class Block:
     form: Literal["banded", "dense", "spectral"]
     width: int
     """How far apart two coupled members can be."""
-    terms: frozenset[Node]
+    terms: tuple[Node, ...]
     exact: bool
     """Whether those terms are all that the density has to say of it, so that it needs no site."""
     depth: int = 0
@@ -71,9 +71,8 @@ def scale_names(target: Target, terms: Terms, blocks: list[Block]) -> tuple[str,
         if piece.all() or piece.sum() > FEW:
             names += [leaf.name] * bool(piece.size)
         elif piece.any():
-            names += [
-                element_name(leaf.name, tuple(i)) for i in np.argwhere(piece.reshape(leaf.shape))
-            ]
+            indices = np.argwhere(piece.reshape(leaf.shape))
+            names += [element_name(leaf.name, tuple(index)) for index in indices]
     return tuple(names)
 
 
@@ -94,9 +93,9 @@ def _has_unknown_scale(terms: Terms, term: Term) -> bool:
 
 def _block(terms: Terms, family: list[Term]) -> Block | None:
     """None if no factorisation is affordable."""
-    support, nodes = _support(*family), frozenset(term.node for term in family)
+    support, nodes = _support(*family), tuple(term.node for term in family)
     members, width = _groups(support, [term.residual.taps for term in family], terms.size)
-    exact = not terms.coordinates(frozenset([terms.graph.output]), nodes)[support].any()
+    exact = not terms.coordinates([terms.graph.output], nodes)[support].any()
     scales = [each for term in family for each in term.residual.scales]
     rescaled = all(each.size == 1 for each in scales)
     narrow = width <= _WIDEST_BAND or len(members) <= FEW
@@ -115,9 +114,7 @@ def _groups(support: np.ndarray, taps: list[np.ndarray], size: int) -> tuple[np.
     links = [x[x[:, 0] >= 0] for x in links]
     if not links:
         return support[None], 0
-    ends = np.concatenate(
-        [np.stack(np.broadcast_arrays(x[:, :1], x)).reshape(2, -1) for x in links], 1
-    )
+    ends = np.hstack([np.reshape(np.broadcast_arrays(x[:, :1], x), (2, -1)) for x in links])
     graph = coo_array((np.ones(ends.shape[1], bool), tuple(ends)), (size, size))
     labels = csgraph.connected_components(graph, directed=False)[1][support]
     counts = np.unique_counts(labels).counts
@@ -150,5 +147,5 @@ def _merged(blocks: list[Block]) -> Iterator[Block]:
         yield from (block for block in level if block.width)
         if plain := [block for block in level if not block.width]:
             members = np.sort(np.concatenate([block.members.ravel() for block in plain]))[None]
-            terms = frozenset().union(*(block.terms for block in plain))
+            terms = tuple(term for block in plain for term in block.terms)
             yield Block(members, "banded", 0, terms, all(block.exact for block in plain), depth)

@@ -32,13 +32,24 @@ class Site(Struct):
     linear: Any
     precision: Any
     basis: Any = None
-    """If given, theta = basis u, and the site is one for u."""
+    """If there is a `Basis`, the site is one for the coefficients in it."""
+
+
+class Basis(NamedTuple):
+    vectors: Any
+    """Columns of length 1."""
+    dual: Any
+    """The inverse of that matrix."""
+    total: Any
+    """The vectors' sum, from which one product gives the prior's precision along each."""
 
 
 class Map(NamedTuple):
     forward: Product
     inverse: Product
     log_jacobian: jax.Array
+    sd: jax.Array
+    """Roughly, the finest scale on which each member must be resolved."""
 
 
 class _Row(NamedTuple):
@@ -51,7 +62,6 @@ class _Row(NamedTuple):
 
 def banded(product: Product, linear: jax.Array, site: Site | None, width: int) -> Map:
     """For members that are coupled to those at most `width` away, in time linear in their count."""
-    length = len(linear)
     bands = _bands(product, linear, width)
     if site:
         linear = linear + site.linear
@@ -65,10 +75,9 @@ def banded(product: Product, linear: jax.Array, site: Site | None, width: int) -
     def eliminate(above: list[_Row], entries: tuple[list[Any], Any]) -> tuple[list[_Row], _Row]:
         (band, solved), lower = entries, [None] * width
         for j in reversed(range(width)):
-            shared = (
-                lower[k] * above[k].pivot * above[j].lower[k - j - 1] for k in range(j + 1, width)
-            )
-            lower[j] = (band[j + 1] - sum(shared)) / above[j].pivot
+            shared = zip(lower[j + 1 :], above[j + 1 :], above[j].lower)
+            known = sum(own * row.pivot * other for own, row, other in shared)
+            lower[j] = (band[j + 1] - known) / above[j].pivot
         pivot = band[0] - sum(each**2 * row.pivot for each, row in zip(lower, above))
         solved -= sum(each * row.solved for each, row in zip(lower, above))
         row = _Row(lower, _positive(pivot, band[0]), solved)
@@ -93,8 +102,7 @@ def banded(product: Product, linear: jax.Array, site: Site | None, width: int) -
         )
         return (theta + sum(later)) / sd - rows.solved * sd
 
-    assert width < length
-    return Map(forward, inverse, -jnp.log(rows.pivot).sum() / 2)
+    return Map(forward, inverse, -jnp.log(rows.pivot).sum() / 2, sd)
 
 
 def dense(product: Product, linear: jax.Array, site: Site | None) -> Map:
@@ -104,26 +112,28 @@ def dense(product: Product, linear: jax.Array, site: Site | None) -> Map:
         linear, precision = linear + site.linear, precision + site.precision
     root = jnp.linalg.cholesky(jnp.moveaxis(precision, -1, 0))
     solved = solve_triangular(root, linear.T[..., None], lower=True)
+    sd = 1 / jnp.diagonal(root, axis1=1, axis2=2).T
     return Map(
         lambda z: solve_triangular(root, solved + z.T[..., None], lower=True, trans=1)[..., 0].T,
         lambda theta: (matmul(root.mT, theta.T[..., None]) - solved)[..., 0].T,
-        -jnp.log(jnp.diagonal(root, axis1=1, axis2=2)).sum(),
+        jnp.log(sd).sum(),
+        sd,
     )
 
 
 def spectral(product: Product, linear: jax.Array, site: Site) -> Map:
     """For a prior that parameters only rescale, in a basis that makes it and the site diagonal."""
-    basis, dual = site.basis
-    prior = product(basis.sum(axis=1, keepdims=True))
-    prior, linear = jnp.split(matmul(basis.T, jnp.concatenate([prior, linear], axis=1)), 2, axis=1)
+    vectors, dual, total = site.basis
+    prior, linear = (matmul(x[:, 0], vectors)[:, None] for x in (product(total), linear))
     # Where the prior is flat, what is left of it is rounding.
     precision = _positive(abs(prior) + site.precision, 0)
     sd = lax.rsqrt(precision)
     offset = (linear + site.linear) * sd
     return Map(
-        lambda z: matmul(basis, (offset + z) * sd),
+        lambda z: matmul(vectors, ((offset + z) * sd)[:, 0])[:, None],
         lambda theta: matmul(dual, theta) / sd - offset,
         -jnp.log(precision).sum() / 2,
+        sd.min(),
     )
 
 

@@ -15,7 +15,7 @@ lazy from jax.scipy.linalg import solve_triangular
 
 from jaxmcmc.core.arrays import matmul, select
 from jaxmcmc.hierarchy.blocks import Block
-from jaxmcmc.hierarchy.factors import Site, matrix_of
+from jaxmcmc.hierarchy.factors import Basis, Site, matrix_of
 from jaxmcmc.hierarchy.target import Hierarchical, Sites, put, take
 
 _SECANTS = 32
@@ -33,7 +33,7 @@ def initial_sites(target: Hierarchical) -> Sites:
         if block.coupled_site:
             unit = np.eye(len(zeros), dtype=target.dtype)
         if block.form == "spectral":
-            return Site(zeros, zeros + 1, (unit, unit))
+            return Site(zeros, zeros + 1, Basis(unit, unit, zeros + 1))
         return Site(zeros, zeros + 1 if unit is None else unit[..., None] + zeros)
 
     return tuple(None if block.exact else site(block) for block in target.hierarchy.blocks)
@@ -63,9 +63,8 @@ def fit_sites(target: Hierarchical, x: jax.Array, z: jax.Array) -> tuple[Sites, 
         site = _regressed(block, theta, widths[block], signs[block], forces[block])
         precision = jnp.maximum(_diagonal(site), _diagonal(before)) + spread**-2
         shift = (_force(site, theta) - _force(before, theta)) / precision / spread
-        changes.append(
-            jnp.mean(shift**2 + ((_diagonal(site) - _diagonal(before)) / precision) ** 2)
-        )
+        stiffening = (_diagonal(site) - _diagonal(before)) / precision
+        changes.append(jnp.mean(shift**2 + stiffening**2))
         if block.form == "spectral":
             site = _rotated(site, matrix_of(*target.quadratic(centre, block))[..., 0])
         fitted[block] = site
@@ -158,14 +157,17 @@ def _rotated(site: Site, prior: jax.Array) -> Site:
     whiten = solve_triangular(root, jnp.eye(len(root), dtype=root.dtype), lower=True)
     turn = jnp.linalg.eigh(matmul(matmul(whiten, prior), whiten.T))[1]
     basis = matmul(whiten.T, turn)
+    lengths = jnp.linalg.norm(basis, axis=0)
+    basis, dual = basis / lengths, (matmul(root, turn) * lengths).T
     diagonal = abs((basis * matmul(precision, basis)).sum(axis=0))[:, None]
-    return Site(matmul(basis.T, site.linear), diagonal, (basis, matmul(root, turn).T))
+    total = basis.sum(axis=1, keepdims=True)
+    return Site(matmul(basis.T, site.linear), diagonal, Basis(basis, dual, total))
 
 
 def _unrotated(site: Site) -> Site:
     if site.basis is None:
         return site
-    dual = site.basis[1]
+    dual = site.basis.dual
     return Site(matmul(dual.T, site.linear), matmul(dual.T, site.precision * dual)[..., None])
 
 

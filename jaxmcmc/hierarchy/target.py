@@ -22,8 +22,14 @@ from jaxmcmc.core.target import Point, Target
 from jaxmcmc.hierarchy import factors
 from jaxmcmc.hierarchy.blocks import Block, find_blocks, scale_names
 from jaxmcmc.hierarchy.factors import Map, Site
+from jaxmcmc.hierarchy.prior import log_prior
 from jaxmcmc.hierarchy.terms import Terms
-from jaxmcmc.tracing.graph import SUMS, Node, evaluate, upstream
+from jaxmcmc.tracing.graph import Node, evaluate
+
+_RESOLUTION = 16
+"""The fewest floats that must lie within a standard deviation."""
+
+_MOST_RUNS = 16
 
 type Sites = tuple[Site | None, ...]
 
@@ -78,9 +84,12 @@ class Hierarchical(Target):
         for block, site in zip(self.hierarchy.blocks, self.sites):
             if (active := block.depth >= first) is False:
                 continue
-            forward, _, log_jacobian = self._map(x, block, site)
+            forward, _, log_jacobian, sd = self._map(x, block, site)
             given = take(z, block.members)
             theta = forward(given)
+            # Where rounding hides z, the density no longer confines it. Such points get no mass.
+            blur = abs(theta) * (_RESOLUTION * np.finfo(z.dtype).eps)
+            log_jacobian += jnp.where(jnp.all(blur < sd), 0, -np.inf)
             if active is not True:
                 theta, log_jacobian = select(active, (theta, log_jacobian), (given, 0))
             x, total = put(x, block.members, theta), total + log_jacobian
@@ -93,34 +102,19 @@ class Hierarchical(Target):
         return z
 
     def prior(self, x: jax.Array, block: Block, normal: bool) -> Callable[[jax.Array], jax.Array]:
-        """The block's terms as a function of it. If `normal`, a Student-t counts as a normal."""
+        """The block's terms as a function of it. If `normal`, heavy tails count as normal."""
         terms, density = self.hierarchy.terms, self.density
         assert density
 
-        def carries(node: Node) -> bool:
-            return not block.terms.isdisjoint(terms.carries(node))
+        def inputs(x: jax.Array) -> dict[Node, Any]:
+            leaves = jax.tree.leaves(self.constrain(x)[0])
+            return dict(zip(terms.graph.inputs, map(jnp.asarray, density.inputs(leaves))))
 
         def prior(theta: jax.Array) -> jax.Array:
-            leaves = jax.tree.leaves(self.constrain(put(x, block.members, theta))[0])
-            known = dict(zip(terms.graph.inputs, map(jnp.asarray, density.inputs(leaves))))
-            parts: dict[Node, Any] = {}
-
-            def argument(node: Node, place: int) -> Any:
-                if (each := node.inputs[place]) in parts:
-                    return parts[each]
-                if node.name in SUMS or place in node.sources:
-                    return np.zeros(each.shape, each.dtype)
-                return evaluate([each], known)[0]
-
-            inside = upstream([terms.graph.output], lambda x: carries(x) and x not in block.terms)
-            for node in filter(carries, inside):
-                if node in block.terms:
-                    [parts[node]] = evaluate([node], known)
-                else:
-                    arguments = [argument(node, place) for place in range(len(node.inputs))]
-                    plain = normal and node.name == "log1p"
-                    parts[node] = arguments[0] if plain else node.apply(arguments)
-            return parts[terms.graph.output]
+            # Only what reads the block is made a function of it, so little is differentiated.
+            readers = terms.readers(block.terms, block.members)
+            live = dict(zip(readers, evaluate(readers, inputs(put(x, block.members, theta)))))
+            return log_prior(terms, block.terms, live, inputs(x), normal)
 
         return prior
 
@@ -179,9 +173,6 @@ def _layout(coordinates: np.ndarray) -> tuple[list[tuple[int, int]], bool] | Non
             runs = np.split(flat, np.flatnonzero(steps > 1) + 1)
             return [(int(run[0]), int(run[-1]) + 1) for run in runs], transposed
     return None
-
-
-_MOST_RUNS = 16
 
 
 def _point(point: Point, z: jax.Array, log_jacobian: jax.Array) -> MappedPoint:

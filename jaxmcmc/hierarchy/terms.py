@@ -2,10 +2,12 @@
 
 However a normal is written, it subtracts a mean from some coordinates, scales the residual and
 squares it, and the square reaches the log density through sums and products. A Student-t adds a
-`log1p`. This is a guide and no proof: a mistake makes the map a poor one, but never inexact.
+`log1p`, and a Laplace takes `abs` for the square. This is a guide and no proof: a mistake makes the
+map a poor one, but never inexact.
 """
 
 import math
+from collections.abc import Container, Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -73,9 +75,7 @@ class Terms:
                     self._visit(node)
         self.found = self._terms.get(self.graph.output, [])
 
-    def coordinates(
-        self, nodes: frozenset[Node], besides: frozenset[Node] = frozenset()
-    ) -> np.ndarray:
+    def coordinates(self, nodes: Iterable[Node], besides: Container[Node] = ()) -> np.ndarray:
         """A mask of those that the nodes depend on, other than through `besides`."""
         read = self._leaves | self._selections
         mask = np.zeros(self.size, bool)
@@ -83,6 +83,11 @@ class Terms:
             if node in read:
                 mask[read[node]] = True
         return mask
+
+    def readers(self, nodes: Iterable[Node], coordinates: np.ndarray) -> list[Node]:
+        """The last selections of these coordinates on the way to the nodes."""
+        found = upstream(nodes, lambda node: node not in self._selections)
+        return [x for x in found if np.isin(self._selections.get(x, -1), coordinates).any()]
 
     def carries(self, node: Node) -> list[Node]:
         """The terms that a node passes on toward the log density."""
@@ -110,7 +115,7 @@ class Terms:
 
     def _square(self, node: Node) -> Residual | None:
         exponent = node.params.get("y") if node.name == "integer_pow" else node.inputs[-1].value
-        if node.name == "square" or (node.name in ("integer_pow", "pow") and np.all(exponent == 2)):
+        if node.name in ("square", "abs") or (node.name in ("integer_pow", "pow") and np.all(exponent == 2)):
             factors = [self._residuals.get(node.inputs[0])] * 2
         elif node.name in ("mul", "dot_general") and len({x.shape for x in node.inputs}) == 1:
             factors = [self._residuals.get(each) for each in node.inputs]
