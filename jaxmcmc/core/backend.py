@@ -138,6 +138,11 @@ def batch_width(cost: Cost, chains: int) -> int:
     return min(chains, _WIDEST // 2, max(8, 2**22 // cost.largest)) if shares_matrix else 1
 
 
+def chain_width(chains: int) -> int:
+    """The same for work that is seldom done, where a CPU would rather compile less."""
+    return 1 if on_cpu() else chains
+
+
 def block_steps(cost: Cost, chains: int, size: int) -> int:
     """How many steps to draw noise for at once, if a step's arrays have up to `size` elements."""
     if on_cpu():

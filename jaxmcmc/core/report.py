@@ -29,6 +29,10 @@ class Reporter(Struct):
         """A cure for poor mixing, if the acceptance rate shows one. `where` names the block."""
         return None
 
+    def scales(self) -> tuple[str, ...]:
+        """The parameters whose funnels the kernel has removed."""
+        return ()
+
     def superchains(self, tuning: PyTree) -> int:
         """If not 0, chains whose numbers are equal modulo this began at one point."""
         return 0

@@ -13,6 +13,7 @@ from jaxmcmc.core.inputs import as_data, as_position
 from jaxmcmc.core.random import SAMPLING, WARMING, Seed, Stream, chain_seeds, seed_of
 from jaxmcmc.core.state import State
 from jaxmcmc.core.struct import is_valid
+from jaxmcmc.core.target import Point
 from jaxmcmc.core.transition import Info, Transition
 from jaxmcmc.engine.begin import StartCheck, begin_chains, require_sound_starts
 from jaxmcmc.engine.job import Job, make_job
@@ -84,6 +85,12 @@ def _one_chain(state: Any) -> State:
     return state
 
 
+def _point(job: Job, state: State) -> Point:
+    """A point whose coordinates depend on the tuning is found anew, in case that was swapped."""
+    target = job.kernel.tuned(job.target, state.tuning)
+    return state.point if target is job.target else job.kernel.locate(target, state.position)
+
+
 @jax.jit
 @shardwise
 def _begin(
@@ -99,7 +106,7 @@ def _begin(
 @shardwise
 def _warm_up(job: Job, schedule: Schedule, seed: Seed, state: State) -> State:
     seeds = chain_seeds(seed, WARMING, 1)
-    points, tuning = warm_up(job, schedule, seeds, take(state.point, None), state.tuning)
+    points, tuning = warm_up(job, schedule, seeds, take(_point(job, state), None), state.tuning)
     point = take(points, 0)
     return state.replace(position=job.position(point.unmapped), point=point, tuning=tuning)
 
@@ -109,7 +116,7 @@ def _warm_up(job: Job, schedule: Schedule, seed: Seed, state: State) -> State:
 def _step(job: Job, seed: Seed, state: State) -> tuple[State, Info]:
     hashed = Stream(seed, SAMPLING, job.target.dtype).seed()  # users' keys may be alike
     noise = job.kernel.noise(job.target, Stream(hashed, 0, job.target.dtype), state.tuning)
-    point, info = job.kernel.move(job.target, noise, state.point, state.tuning)
+    point, info = job.kernel.move(job.target, noise, _point(job, state), state.tuning)
     if info.accepted is None:
         info = info.replace(accepted=jnp.asarray(True))
     return state.replace(position=job.position(point.unmapped), point=point), info

@@ -48,6 +48,7 @@ class Map(NamedTuple):
     forward: Product
     inverse: Product
     log_jacobian: jax.Array
+    """Up to a constant."""
     sd: jax.Array
     """Roughly, the finest scale on which each member must be resolved."""
 

@@ -50,6 +50,11 @@ class Hierarchy(NamedTuple):
     scales: tuple[str, ...]
 
     @property
+    def fuses(self) -> bool:
+        """Whether the map has no loop and no large matrix."""
+        return all(x.form == "banded" and len(x.members) <= factors.FEW for x in self.blocks)
+
+    @property
     def has_sites(self) -> bool:
         return not all(block.exact for block in self.blocks)
 

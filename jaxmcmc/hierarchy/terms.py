@@ -115,7 +115,9 @@ class Terms:
 
     def _square(self, node: Node) -> Residual | None:
         exponent = node.params.get("y") if node.name == "integer_pow" else node.inputs[-1].value
-        if node.name in ("square", "abs") or (node.name in ("integer_pow", "pow") and np.all(exponent == 2)):
+        if node.name in ("square", "abs") or (
+            node.name in ("integer_pow", "pow") and np.all(exponent == 2)
+        ):
             factors = [self._residuals.get(node.inputs[0])] * 2
         elif node.name in ("mul", "dot_general") and len({x.shape for x in node.inputs}) == 1:
             factors = [self._residuals.get(each) for each in node.inputs]

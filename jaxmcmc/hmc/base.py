@@ -93,12 +93,14 @@ class GradientKernel(Kernel):
 
 
 class GradientReporter(Reporter):
-    scales: tuple[str, ...] = static(default=())
-    """The parameters whose funnels the map removes."""
+    mapped: tuple[str, ...] = static(default=())
 
     def describe(self, tuning: Tuning) -> str:
-        names = ", ".join(self.scales[:_MOST_NAMES]) + ", ..." * (len(self.scales) > _MOST_NAMES)
+        names = ", ".join(self.mapped[:_MOST_NAMES]) + ", ..." * (len(self.mapped) > _MOST_NAMES)
         return tuning.describe() + f"; reparameterised for the scales {names}" * bool(names)
+
+    def scales(self) -> tuple[str, ...]:
+        return self.mapped
 
     def superchains(self, tuning: Tuning) -> int:
         return int(tuning.superchains)

@@ -18,6 +18,7 @@ from jaxmcmc.core.arrays import branch, select
 from jaxmcmc.core.backend import leapfrog_unroll, policy
 from jaxmcmc.core.target import Point, Target
 from jaxmcmc.core.transition import Info, accept
+from jaxmcmc.hierarchy.target import Hierarchical
 from jaxmcmc.hmc.integrator import DIVERGENCE, Coefficients, IntegratorState, Leapfrog
 from jaxmcmc.hmc.tuning import Feedback
 from jaxmcmc.tracing.callbacks import CALLBACKS
@@ -59,6 +60,8 @@ class Trajectory(NamedTuple):
 def unroll_for(target: Target) -> int:
     """How many leapfrog steps one turn of a trajectory's loop takes."""
     traces = traces_in(target)
+    if isinstance(target, Hierarchical) and not target.hierarchy.fuses:
+        return 1
     if any(each.primitives & {"while", "scan", *CALLBACKS} for each in traces):
         return 1
     work, operations = sum(each.work for each in traces), sum(each.operations for each in traces)

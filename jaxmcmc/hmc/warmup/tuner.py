@@ -5,9 +5,9 @@ from typing import Any, ClassVar, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from jaxmcmc.core.arrays import PyTree, branch, cond, fetched, namespace, when, where_they_lie
+from jaxmcmc.core.backend import chain_width
 from jaxmcmc.core.random import Stream
 from jaxmcmc.core.struct import Struct
 from jaxmcmc.core.target import Point, Target
@@ -23,6 +23,7 @@ from jaxmcmc.hmc.warmup.history import History
 from jaxmcmc.hmc.warmup.settings import SETTINGS
 from jaxmcmc.hmc.warmup.step_size import StepSizeAdaptation
 from jaxmcmc.hmc.warmup.stragglers import Standing, standing
+from jaxmcmc.tracing.batching import in_batches
 
 
 class Phase:
@@ -152,14 +153,13 @@ class GradientTuner(MoveTuner):
         recent = np.s_[: SETTINGS.remap_chains, seen[0].shape[1] // 4 :]
         target = self.kernel.tuned(target, tuning)
         sites, change = fit_sites(target, seen[-1][recent], seen[0][recent])
-        moved = lax.map(target.replace(sites=sites).locate, points.unmapped, batch_size=None)
+        relocate = target.replace(sites=sites).locate
+        moved = in_batches(relocate, chain_width(len(points.x)))(points.unmapped)
         sound = jnp.isfinite(moved.logdensity).all() & jnp.isfinite(moved.x).all()
         return (sites, jnp.where(sound, change, 0)), moved
 
     def adopt(self, shared: Shared, proposal: PyTree) -> tuple[Shared, Any]:
         (sites, change), xp = proposal, namespace(shared)
-        if __import__("os").environ.get("DBG"):
-            print("  change", change, shared.phase, shared.rounds, shared.tuning.step_size)
         # The draws so far are in the old coordinates. After a great change, so is the metric.
         renewed = shared.replace(
             tuning=shared.tuning.replace(sites=sites),

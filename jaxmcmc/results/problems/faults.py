@@ -1,5 +1,6 @@
 """Problems that a run's flags show."""
 
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,6 +11,7 @@ from jaxmcmc.core.names import named_leaves
 from jaxmcmc.core.state import State
 from jaxmcmc.results.problems.base import FAR, Flags, Problem, name_chains
 from jaxmcmc.results.problems.constants import constant_problems
+from jaxmcmc.results.problems.funnels import funnel_advice
 from jaxmcmc.results.problems.mixing import MORE_DRAWS, mixing_problems
 from jaxmcmc.results.problems.outliers import outlier_problems
 
@@ -24,8 +26,8 @@ _FAULTS = {
     "max_depth": "reached max_depth before turning back, so the chains move slowly.",
 }
 _CURES = {
-    "diverging": "Reparameterise: a hierarchical model usually wants its non-centred form. If "
-    "they are few, raise target_acceptance.",
+    "diverging": "Reparameterise, so that the density's curvature varies less. If they are few, "
+    "raise target_acceptance.",
     "max_depth": "Raise max_depth, or reparameterise.",
     "frozen": "Use smaller steps, a tuned kernel or another start.",
 }
@@ -74,6 +76,8 @@ def find_problems(
 
     nan_gradients = _total(flags, "nan_gradient")
     mixing: list[Problem] = []
+    evidence = None if derived else draws, stats.get("lp"), flags.reporter.scales()
+    find_funnel = functools.cache(lambda: funnel_advice(*evidence))
     if diagnose:
         superchains = flags.reporter.superchains(take(state.tuning, 0))
         cause = _MEND_GRADIENT if nan_gradients else None
@@ -81,6 +85,8 @@ def find_problems(
         mixing += outlier_problems(draws, flags.valley)
         mixing += constant_problems(draws, state.position, flags)
         mixing += mixing_problems(draws, superchains, cause or _advice(flags), bool(cause))
+        if not cause and any(MORE_DRAWS in problem for problem in mixing) and find_funnel():
+            mixing = [Problem(x.kind, x.replace(MORE_DRAWS, find_funnel() or "")) for x in mixing]
     flat = any(problem.kind == "rhat" for problem in mixing) and _is_flat(flags, stats.get("lp"))
     if improper := _improper(state.position, flags, flat):
         yield Problem("improper", f"The density looks improper: {improper}")
@@ -90,6 +96,8 @@ def find_problems(
         yield from precision_problems(None if derived else draws, flags.rounding)
 
     cures = dict.fromkeys(_CURES, _MEND_GRADIENT) if nan_gradients else _CURES
+    if not nan_gradients and _total(flags, "diverging") and (funnel := find_funnel()):
+        cures = cures | {"diverging": funnel}
     symptoms = [*_faults(flags, cures), *mixing]
     if nan_gradients and any(problem.kind in _SYMPTOMS for problem in symptoms):
         yield Problem(
