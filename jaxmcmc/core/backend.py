@@ -118,9 +118,9 @@ def exact_products() -> Iterator[None]:
         yield
 
 
-def is_light(cost: Cost, chains: int) -> bool:
-    """Whether a few steps of these chains take a CPU less time than Python needs to start them."""
-    return on_cpu() and chains <= 16 and chains * (cost.work + STEP_WORK) < 2**17
+def is_light(cost: Cost, chains: int, times: int = 1) -> bool:
+    """Whether a few steps of these chains, so many `times`, take a CPU less than Python's calls."""
+    return on_cpu() and chains <= 16 and times * chains * (cost.work + STEP_WORK) < 2**17
 
 
 def batch_width(cost: Cost, chains: int) -> int:

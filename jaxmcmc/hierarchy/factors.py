@@ -63,7 +63,7 @@ class _Row(NamedTuple):
 
 def banded(product: Product, linear: jax.Array, site: Site | None, width: int) -> Map:
     """For members that are coupled to those at most `width` away, in time linear in their count."""
-    bands = _bands(product, linear, width)
+    bands, zero = _bands(product, linear, width), jnp.zeros_like(linear[0])
     if site:
         linear = linear + site.linear
         if site.precision.ndim == 2:
@@ -74,7 +74,7 @@ def banded(product: Product, linear: jax.Array, site: Site | None, width: int) -
                 bands[offset] += jnp.pad(band, ((offset, 0), (0, 0)))
 
     def eliminate(above: list[_Row], entries: tuple[list[Any], Any]) -> tuple[list[_Row], _Row]:
-        (band, solved), lower = entries, [None] * width
+        (band, solved), lower = entries, [zero] * width
         for j in reversed(range(width)):
             shared = zip(lower[j + 1 :], above[j + 1 :], above[j].lower)
             known = sum(own * row.pivot * other for own, row, other in shared)
@@ -84,7 +84,6 @@ def banded(product: Product, linear: jax.Array, site: Site | None, width: int) -
         row = _Row(lower, _positive(pivot, band[0]), solved)
         return [row, *above][:width], row
 
-    zero = jnp.zeros_like(linear[0])
     rows = _scan(eliminate, [_Row([zero] * width, zero + 1, zero)] * width, (bands, linear))
     sd = lax.rsqrt(rows.pivot)
 

@@ -125,8 +125,8 @@ class Hierarchical(Target):
 
     def quadratic(self, x: jax.Array, block: Block) -> tuple[factors.Product, jax.Array]:
         """The prior's precision and linear term, which read only blocks of a lower depth."""
-        later = [each.members for each in self.hierarchy.blocks if each.depth >= block.depth]
-        later = np.sort(np.concatenate([each.ravel() for each in later]))
+        blocks = [each for each in self.hierarchy.blocks if each.depth >= block.depth]
+        later = np.sort(np.concatenate([each.members.ravel() for each in blocks]))
         prior = self.prior(put(x, later, np.zeros(len(later), x.dtype)), block, normal=True)
         linear, slope = jax.linearize(jax.grad(prior), jnp.zeros(block.members.shape, x.dtype))
         return lambda vector: -slope(vector), linear

@@ -206,8 +206,8 @@ def _joined(one: Residual, other: Residual) -> Residual:
 
 def _combined(taps: np.ndarray, parts: list[Residual]) -> Residual:
     _, scales, shifts, mixed, centred = zip(*parts)
-    unions = (frozenset().union(*each) for each in (scales, shifts))
-    return Residual(taps, *unions, any(mixed), all(centred))
+    union = frozenset[Node]().union
+    return Residual(taps, union(*scales), union(*shifts), any(mixed), all(centred))
 
 
 def _places(node: Node) -> np.ndarray | None:
