@@ -18,7 +18,10 @@ PYTHON = HOME / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
 # What each task installs, and then runs.
 TASKS = {
     "demo": (".", [["examples/mixture.py"], ["examples/normal_gibbs.py"]]),
-    "test": (".[test]", [["-m", "pytest", "-n", "auto", "--maxprocesses", "8"]]),
+    "test": (
+        ".[test]",
+        [["-m", "pytest", "-n", "auto", "--maxprocesses", "8", "--dist", "loadfile"]],
+    ),
     "lint": (
         ".[lint]",
         [["-m", "ruff", "check"], ["-m", "ruff", "format", "--check"], ["-m", "mypy"]],

@@ -5,7 +5,8 @@
 "ESS/s" is the lowest bulk or tail ESS of any parameter over the seconds of a compiled run, warm-up
 included: the median of `--runs` runs. "z" is the largest gap between a sampler's means and the
 first sampler's, in standard errors. Chance alone gives about 3 among 100 parameters, and 4.3 among
-10,000. Every density is of unconstrained parameters, so all samplers see the same geometry.
+10,000. Every density is of unconstrained parameters, so all samplers see the same geometry, except
+that in `groups_*` and `walk_300` the peers get the hierarchy non-centred by hand.
 """
 
 import argparse
@@ -31,6 +32,8 @@ class Posterior(NamedTuple):
     logdensity: Callable
     shapes: dict
     data: dict
+    twin: Callable | None = None
+    """The same posterior, non-centred by hand, for the peers."""
 
     @property
     def init(self):
@@ -143,6 +146,28 @@ def counts(rng, size):
     return Posterior(logdensity, {"level": (), "log_rate": size - 1}, {"y": y})
 
 
+def hierarchy(rng, groups, walk=False, rows=3):
+    """Counts with weak group effects, or a slow random walk, in the centred form."""
+    group, steps = np.repeat(np.arange(groups), rows), rng.normal(0, 0.05 if walk else 0.2, groups)
+    y = rng.poisson(np.exp(0.5 + (np.cumsum(steps) if walk else steps))[group]).astype(float)
+
+    def rest(p, data, effects):
+        log_rates = p["level"] + effects[data["group"]]
+        prior = normal(p["level"] / 5) + half_normal(p["log_tau"])
+        return prior + jnp.sum(data["y"] * log_rates - jnp.exp(log_rates))
+
+    def natural(p, data):
+        steps = jnp.diff(p["x"], prepend=0) if walk else p["x"]
+        return normal(steps, p["log_tau"]) + rest(p, data, p["x"])
+
+    def by_hand(p, data):
+        steps = jnp.exp(p["log_tau"]) * p["x"]
+        return normal(p["x"]) + rest(p, data, jnp.cumsum(steps) if walk else steps)
+
+    shapes = {"level": (), "log_tau": (), "x": groups}
+    return Posterior(natural, shapes, {"group": group, "y": y}, by_hand)
+
+
 def tall(rng, size=10, rows=10**5):
     """A logistic regression on many rows."""
     x = rng.normal(size=(rows, size)) + 0.7 * rng.normal(size=(rows, 1))
@@ -160,6 +185,9 @@ PROBLEMS = {f.__name__: f for f in (centred, slopes, robust, horseshoe, correlat
     "counts_1000": functools.partial(counts, size=1000),
     "counts_10000": functools.partial(counts, size=10_000),
     "tall": tall,
+    "groups_100": functools.partial(hierarchy, groups=100),
+    "groups_10000": functools.partial(hierarchy, groups=10_000),
+    "walk_300": functools.partial(hierarchy, groups=300, walk=True),
 }
 
 
@@ -167,7 +195,7 @@ def default(posterior, draws):
     """Each sampler gives a function from a key to (chain, draw, ...) arrays and a remark."""
 
     def run(key):
-        logdensity, _, data = posterior
+        logdensity, _, data, _ = posterior
         quiet = {"progress": False, "diagnose": False}  # no peer's time includes R-hat and ESS
         result = mc.sample(key, logdensity, posterior.init, data=data, draws=draws, **quiet)
         effort = f"{result.stats['n_steps'].mean():.1f} gradients a draw"
@@ -268,7 +296,10 @@ class Score(NamedTuple):
 def measure(problem, sampler, draws, runs):
     jax.config.update("jax_enable_x64", True)
     warnings.simplefilter("ignore", mc.SamplingWarning)  # the remark holds the same text
-    run = SAMPLERS[sampler](PROBLEMS[problem](np.random.default_rng(0)), draws)
+    posterior = PROBLEMS[problem](np.random.default_rng(0))
+    if posterior.twin and sampler != "jaxmcmc":
+        posterior = posterior._replace(logdensity=posterior.twin)
+    run = SAMPLERS[sampler](posterior, draws)
     seconds, sizes, remarks = [], [], []
     for seed in range(runs + 1):
         elapsed, (x, said) = timed(functools.partial(run, jax.random.key(seed)))
@@ -279,6 +310,7 @@ def measure(problem, sampler, draws, runs):
         remarks.append(f"R-hat {rhat.max():.3f}; {said}")
     later = np.array([seconds, sizes])[:, 1:] if runs else np.array([[np.nan], sizes])
     timing = (*np.median(later, axis=1), np.median(later[1] / later[0]))
+    x = x[..., :2] if posterior.twin else x  # the parameters that both forms have
     return Score(seconds[0], *timing, x.mean((0, 1)), mc.diagnostics.mcse(x), max(remarks, key=len))
 
 

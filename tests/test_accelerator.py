@@ -129,6 +129,7 @@ def test_a_large_product_is_exact_unless_another_precision_is_chosen():
         assert "[HIGH, HIGH]" in lowered()
 
 
+@pytest.mark.slow
 def test_steps_that_fill_up_a_block_leave_nothing_behind():
     def walk():
         sizes = {"chains": 3, "draws": 45, "thin": 3, "warmup": 21, "diagnose": False}
@@ -140,6 +141,7 @@ def test_steps_that_fill_up_a_block_leave_nothing_behind():
         jax.tree.map(np.testing.assert_allclose, unrolled, walk())
 
 
+@pytest.mark.slow
 def test_variates_that_are_made_in_bulk_are_the_same():
     kernel = mc.Gibbs(
         {
@@ -191,6 +193,7 @@ def test_the_flat_loop_gives_the_draws_of_the_nested_ones(kernel, monkeypatch):
     jax.tree.map(functools.partial(np.testing.assert_allclose, atol=1e-6), flat, nested)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::jaxmcmc.SamplingWarning")
 def test_the_flat_loop_does_not_depend_on_where_a_run_is_cut():
     whole, short = (funnel_run(mc.Auto(), draws=draws)[0] for draws in (60, 7))
@@ -199,6 +202,7 @@ def test_the_flat_loop_does_not_depend_on_where_a_run_is_cut():
     np.testing.assert_allclose(whole[:, 2::3], thinned, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_a_small_job_runs_on_the_cpu_unless_a_device_is_named(monkeypatch):
     def method(chains):
         sizes = {"chains": chains, "draws": 50, "diagnose": False}
@@ -218,6 +222,7 @@ def test_arrays_that_are_committed_to_the_cpu_get_its_loops():
     assert result.method == "Ran on the CPU"
 
 
+@pytest.mark.slow
 def test_diagnostics_on_the_device_are_those_of_the_host(compiling):
     x = np.random.default_rng(0).normal(size=(1024, 65, 3, 2)).cumsum(axis=1)
     x[..., 0, 0], x[..., 0, 1], x[5, 5, 1, 0] = 2.0, x[..., 0, 1].round(), np.nan
@@ -232,6 +237,7 @@ def test_diagnostics_on_the_device_are_those_of_the_host(compiling):
     assert compiled
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error::jaxmcmc.SamplingWarning")
 @pytest.mark.parametrize("name", ["NUTS", "RandomWalk"])
 def test_draws_are_right(name, expect):
@@ -240,6 +246,7 @@ def test_draws_are_right(name, expect):
     expect(x[..., None] * x[..., None, :], np.linalg.inv(PRECISION))
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error::jaxmcmc.SamplingWarning")
 def test_many_chains_are_right_with_a_low_rank_metric(expect):
     size = DENSE_LIMIT + 1

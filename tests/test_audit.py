@@ -54,6 +54,7 @@ def test_a_wrong_conditional_is_refused_by_name(mistake, dtype, n):
     assert str(caught.value).count("Conditional for") == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_rounding_raises_no_alarm(dtype):
     rng = np.random.default_rng(0)
@@ -112,6 +113,7 @@ def test_tiny_shapes_huge_shapes_and_integers_raise_no_alarm(dtype, expect):
         )
 
 
+@pytest.mark.slow
 def test_a_discrete_conditional_that_never_leaves_its_value_is_refused():
     with pytest.raises(ValueError, match="Conditional for 'z'"):
         counts_model("float64", sure=100.0)

@@ -54,6 +54,7 @@ def test_a_value_that_rounds_onto_the_boundary_has_no_mass(name):
     assert jax.jit(constraint.constrain)(x)[1] == -np.inf
 
 
+@pytest.mark.slow
 def test_many_leaves_go_through_in_batches_as_they_would_alone(x64):
     """Kinds are interleaved, bounds differ from leaf to leaf, and one kind is too few to stack."""
     kinds = [

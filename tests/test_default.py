@@ -222,6 +222,7 @@ def test_same_bits_twice_a_prefix_if_shorter_and_no_compiling_for_new_data(compi
     assert not np.any(other.draws == whole.draws)
 
 
+@pytest.mark.slow
 def test_under_jit_and_vmap_in_float32_each_run_is_tuned_on_its_own(expect):
     means = np.array([0, 5e-6, -1e6, 100, 1e6])[:, None] * np.ones(3)
     sds = np.array([[1e-6, 1, 1e6], [1e-6] * 3, [1e6] * 3, [0.1, 1, 10], [0.01] * 3])
@@ -258,6 +259,7 @@ def test_under_bind(expect):
 many = functools.partial(laws.fit, chains=1024, draws=8)
 
 
+@pytest.mark.slow
 def test_many_short_chains_keep_in_step_and_pass_nested_rhat():
     result = many("normal", 0.0, centre=30.0, scale=0.01)
     assert np.all(result.stats["n_steps"] == result.stats["n_steps"][0])
@@ -303,6 +305,7 @@ def test_refinement_is_exact(too_coarse):
     assert invariance("funnel", laws.draw_funnel, too_coarse, chains=30_000)
 
 
+@pytest.mark.slow
 def test_refinement_without_its_check_is_caught(too_coarse, monkeypatch):
     class Unchecked(mc.Auto):
         """A class of its own, so that it shares no compiled program with the sound kernel."""
@@ -314,6 +317,7 @@ def test_refinement_without_its_check_is_caught(too_coarse, monkeypatch):
     assert max(map(abs, report.scores.values())) > 2 * report.limit
 
 
+@pytest.mark.slow
 def test_proposals_brief_trajectories_and_refinement_are_exact_between_walls():
     def exact(key):
         z = jax.random.normal(key, (SIZE,))

@@ -125,6 +125,7 @@ def test_unbounded_integer_and_no_compiling_for_new_data(expect, compiling):
     expect((k - 1e9) ** 2, 1e9)
 
 
+@pytest.mark.slow
 def test_blocks_of_very_different_scales(expect):
     def logdensity(p):
         return -(p["a"] ** 2) / 2e-4 - p["b"] ** 2 / 2e4 + dist.Bernoulli(0.3).log_prob(p["k"])
@@ -183,6 +184,7 @@ def test_an_exact_family_without_a_proof_is_always_accepted():
     assert all(rate.min() == 1 for rate in result.block_acceptance.values())
 
 
+@pytest.mark.slow
 def test_plan_in_float32_under_jit_and_vmap(expect):
     """Variances far from 1, a missing value that is masked out, and a label."""
     base = np.array([4.1, 1.9, np.nan, 3.3, 2.2, 5.0])

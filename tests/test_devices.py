@@ -48,7 +48,7 @@ def processes(tmp_path_factory):
     return [pickle.loads((folder / f"{rank}.pickle").read_bytes()) for rank in (0, 1)]
 
 
-@pytest.fixture(params=["devices", "processes"])
+@pytest.fixture(params=["devices", pytest.param("processes", marks=pytest.mark.slow)])
 def found(request):
     found = request.getfixturevalue(request.param)
     return found[1] if request.param == "processes" else found
@@ -110,11 +110,13 @@ def test_the_default_device_is_respected(devices, alone):
     np.testing.assert_array_equal(devices["chosen"], alone.draws)
 
 
+@pytest.mark.slow
 def test_every_process_has_the_whole_result(processes):
     for name in "fixed", "tuned", "one chain", "until":
         jax.tree.map(np.testing.assert_array_equal, *(each[name] for each in processes))
 
 
+@pytest.mark.slow
 def test_what_processes_cannot_share_is_refused(processes):
     for found in processes:
         assert "`data` differs" in found["other data"]
@@ -122,6 +124,7 @@ def test_what_processes_cannot_share_is_refused(processes):
         assert "checkpoint" in found["checkpoint"]
 
 
+@pytest.mark.slow
 def test_a_process_can_sample_alone(processes, expect):
     for rank, found in enumerate(processes):
         expect(found["alone"], device_runs.DATA["mean"] + rank)

@@ -51,6 +51,7 @@ def test_arviz_summary_and_plots(result):
         plt.close("all")
 
 
+@pytest.mark.slow
 @quiet
 @pytest.mark.filterwarnings("ignore::RuntimeWarning:arviz_stats")  # R-hat of frozen chains
 def test_arviz_sees_divergences_and_the_depth_limit_of_gibbs_blocks():
@@ -101,6 +102,7 @@ def gamma_and_normal(p):
 START, POSITIVE = {"g": 1.0, "y": 0.0}, {"g": mc.constraints.positive}
 
 
+@pytest.mark.slow
 def test_blackjax_nuts_under_sample(expect, compiling):
     nuts = mc.BlackJAX(
         blackjax.nuts, step_size=1.0, inverse_mass_matrix=np.ones(2), max_num_doublings=6
@@ -126,6 +128,7 @@ def walk(logdensity, scale):
     return blackjax.additive_step_random_walk.normal_random_walk(logdensity, scale)
 
 
+@pytest.mark.slow
 def test_blackjax_kernels_as_gibbs_blocks_under_run(expect):
     blocks = {"g": mc.BlackJAX(walk, scale=1.0), "y": mc.BlackJAX(blackjax.mala, step_size=0.8)}
     result = jax.jit(
@@ -197,6 +200,7 @@ INEXACT = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", [pytest.param(name, marks=[pytest.mark.slow] * (name != "ghmc")) for name in EXACT]
 )
@@ -254,6 +258,7 @@ def test_activations_inside_a_deep_network_stay_functions():
     assert all(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(sampler.step(KEY, state)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", [equinox_model, linen_model, nnx_model])
 def test_networks_are_positions(make, expect, tmp_path):
     start, predict = make()

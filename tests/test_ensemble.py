@@ -15,6 +15,7 @@ class Uncorrected(mc.Ensemble):
         return super().noise(target, stream, tuning)._replace(log_correction=0.0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [mc.Ensemble, Uncorrected])
 def test_invariance(kind):
     def exact(key):
@@ -85,6 +86,7 @@ def test_the_reported_error_matches_the_spread_over_runs():
     assert np.mean(scores**2) == pytest.approx(1, abs=4 * (2 / scores.size) ** 0.5)
 
 
+@pytest.mark.slow
 def test_many_walkers_hop_between_the_modes_that_they_start_in(expect):
     def logdensity(x):
         return jnp.logaddexp(np.log(0.2) - (x + 50) ** 2 / 2, np.log(0.8) - (x - 50) ** 2 / 2)

@@ -22,6 +22,7 @@ def assert_mean(draws, expected):
     assert abs(np.mean(draws) - expected) < 4 * mc.diagnostics.mcse(np.atleast_2d(draws))
 
 
+@pytest.mark.slow
 def test_mixture(example, tmp_path, capsys):
     mixture = example("mixture")
     assert mixture.exact() == pytest.approx((6.927155, 15.103961, 0.414379, 1.342991), abs=1e-6)
@@ -59,6 +60,7 @@ def test_data_frame(example):
         assert np.all(abs(mean - truth) < 3.5 * sd) and np.all(sd < 0.15)
 
 
+@pytest.mark.slow
 def test_many_datasets(example):
     results, counts = example("many_datasets").main(datasets=10)
     assert not results.problems
@@ -67,6 +69,7 @@ def test_many_datasets(example):
         assert draws.std() == pytest.approx(np.sqrt(2 + own.sum()) / 21, rel=0.1)
 
 
+@pytest.mark.slow
 def test_own_loop(example):
     mean, variance, accepted = example("own_loop").main()
     # Four standard errors, with an ESS of a tenth of the steps.
@@ -83,6 +86,7 @@ def test_own_kernel(example):
     assert result.acceptance_rate.mean() == pytest.approx(0.3, abs=0.06)
 
 
+@pytest.mark.slow
 def test_microcanonical(example, expect):
     model = example("microcanonical")
     result = model.main()

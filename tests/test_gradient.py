@@ -110,6 +110,7 @@ def test_bad_settings_are_named(make, name):
         make()
 
 
+@pytest.mark.slow
 def test_nuts_beside_an_exact_block(expect):
     def logdensity(p):
         return -(p["x"] ** 2 - 1.8 * p["x"] * p["y"] + p["y"] ** 2) / 0.38

@@ -189,6 +189,7 @@ def test_so_does_a_normal_of_infinite_width():
         mc.sample(KEY, normal, 1.0, WALK, data=(0.0, np.inf))
 
 
+@pytest.mark.slow
 def test_a_wide_density_does_not():
     wide = constraints.interval(0, 1e12)
     assert not mc.sample(KEY, lambda x: 0.0, 1.0, WALK, constraints=wide, draws=5000).problems
@@ -259,6 +260,7 @@ def test_unbounded_integer(expect_law):
     expect_law(result.draws, 40, 40)
 
 
+@pytest.mark.slow
 def test_each_block_is_tuned_on_its_own(expect, expect_law):
     def logdensity(p):
         return -(p["a"] ** 2) / 2e-4 - p["b"] ** 2 / 2e4 + dist.Bernoulli(0.3).log_prob(p["k"])

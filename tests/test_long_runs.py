@@ -87,6 +87,7 @@ JOBS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("settings", JOBS.values(), ids=JOBS)
 def test_dying_in_any_write_loses_nothing(settings, path, save_often, monkeypatch):
     unbroken, stages = sample(**settings), set()
@@ -242,6 +243,7 @@ def test_a_run_holds_the_lock(path, monkeypatch):
         sample(checkpoint=path)
 
 
+@pytest.mark.slow
 def test_a_full_disk_spoils_no_earlier_save(path, save_often):
     resource = pytest.importorskip("resource")
     sample(checkpoint=path)
@@ -258,6 +260,7 @@ def test_a_full_disk_spoils_no_earlier_save(path, save_often):
         sample(checkpoint=path, draws=10**9, init=np.zeros(10**5), data=0.0)
 
 
+@pytest.mark.slow
 def test_draws_larger_than_memory(path, monkeypatch):
     job = {"kernel": FIXED, "init": np.zeros(200), "data": 0.0, "draws": 10_000, "warmup": 0}
     expected = sample(**job)

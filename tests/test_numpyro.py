@@ -53,6 +53,7 @@ def counts(y):
     numpyro.sample("centre", dist.Normal(k, 3))
 
 
+@pytest.mark.slow
 def test_discrete_sites_on_defaults(expect):
     y = np.array([0.5, 1.5])
     result = mc.from_numpyro(counts, y=y).sample(KEY, draws=6000)
@@ -213,6 +214,7 @@ def abundance(rate_prior):
     numpyro.sample("y", dist.Binomial(n, 0.5), obs=COUNTS)
 
 
+@pytest.mark.slow
 def test_a_latent_count_starts_above_the_observed_ones(expect):
     result = mc.from_numpyro(abundance, dist.Exponential(0.02)).sample(KEY, draws=3000)
     n = np.arange(24, 200)
@@ -326,6 +328,7 @@ def test_unused_elements_of_an_obs_mask_are_proper(x64):
     np.testing.assert_allclose(gradient["y_unobserved"], [-1, -2, -1])
 
 
+@pytest.mark.slow
 def test_a_cond_inside_a_scan(x64):
     def model():
         def step(last, _):

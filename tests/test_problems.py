@@ -43,6 +43,7 @@ def two_modes(x, second):
     return jnp.logaddexp(normal(x), other)
 
 
+@pytest.mark.slow
 def test_many_short_chains_with_a_few_in_another_mode():
     second = np.full(5, 3.0), np.full(5, 0.3)
     start = lambda key: 3 * jax.random.normal(key, (5,))  # noqa: E731

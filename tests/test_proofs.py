@@ -176,6 +176,7 @@ def random_expression(rng, depth):
     return lambda x: change(inner(x))
 
 
+@pytest.mark.slow
 def test_proofs_about_random_expressions_hold():
     rng, checked = np.random.default_rng(0), np.zeros(2, int)
     points = rng.uniform(0.1, 0.9, (80, 2, 2))

@@ -17,6 +17,7 @@ def normal(x, data):
     return -(((x - data[0]) / data[1]) ** 2) / 2
 
 
+@pytest.mark.slow
 def test_fifty_posteriors_are_each_tuned_on_their_own(expect):
     means, sds = np.linspace(-5, 5, 50), np.logspace(-2, 3, 50)
 
@@ -71,6 +72,7 @@ MIXED = mc.Gibbs({"g": mc.Conditional(lambda p, centre: dist.Gamma(3, 1)), "x": 
 START = {"g": 1, "x": 0}
 
 
+@pytest.mark.slow
 def test_run_under_shard_map(expect):
     def fit(key, centre):
         return mc.run(key, mixed, START, MIXED, data=centre, draws=2000)

@@ -47,6 +47,7 @@ def test_scattered_modes_from_a_proposal_that_breaks_the_constraint(seed):
     assert abs(result.log_evidence) < 0.02
 
 
+@pytest.mark.slow
 def test_the_same_bits_and_no_compiling_for_new_data(compiling):
     first = constrained(0, mixtures.mixture(np.eye(4, 3), [1] * 4, [0.25] * 4))
     with compiling() as done:
@@ -120,6 +121,7 @@ def students(x, df):
     return t.logpdf(x, df).sum()
 
 
+@pytest.mark.slow
 def test_tails_that_no_particle_reaches_are_reported():
     for key in jax.random.split(KEY, 4):
         with pytest.warns(mc.SamplingWarning, match="tails are heavier"):
@@ -163,6 +165,7 @@ class Unjittered(PopulationHMC):
         return normals.at[-1].set(-1), log_uniform
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [PopulationHMC, pytest.param(Unjittered, marks=pytest.mark.slow)])
 def test_the_default_move_is_exact_in_a_funnel(kind):
     def funnel(x):
@@ -187,6 +190,7 @@ def counts(key, rate, reach=10):
     return mc.smc(key, poisson.logpmf, proposal, particles=500, **options)
 
 
+@pytest.mark.slow
 def test_the_evidence_is_unbiased_over_a_batch_of_traced_runs():
     results = jax.jit(jax.vmap(counts, (0, None)))(jax.random.split(KEY, 49), 40.0)
     assert results.draws.dtype.kind == "i" and not results.problems

@@ -178,6 +178,7 @@ def gamma_with(shape, rate, shift):
     return lambda x: (shape - 1) * jnp.log(x + shift) - rate * x
 
 
+@pytest.mark.slow
 def test_a_conjugate_block_shares_its_program_as_far_as_its_proof_holds(compiling, expect):
     def draws(*numbers):
         options = {"constraints": mc.constraints.positive, "warmup": 200, "draws": 2000}

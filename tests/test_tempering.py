@@ -102,6 +102,7 @@ def sample_switch(sd, init=None, **options):
     return mc.sample(KEY, switch, init or {"k": 3, "x": 1.5}, switch_kernel(), data=sd, **options)
 
 
+@pytest.mark.slow
 def test_the_ladder_alone_around_gibbs_with_an_integer(expect):
     result = sample_switch(0.5, draws=20_000)
     assert result.draws["k"].dtype.kind == "i" and set(result.block_acceptance) == {"k", "x"}
@@ -125,6 +126,7 @@ def slow_ladder(scale=0.1, rungs=12):
     return mc.Tempering(mc.RandomWalk(scale), reference=mc.dist.Normal(0, 10), rungs=rungs)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kernel", "size", "options"),
     [
@@ -170,6 +172,7 @@ def test_replicas_are_carried_over(tmp_path):
     assert same.awaited == moved.awaited == 0 < other.awaited
 
 
+@pytest.mark.slow
 def test_print_save_and_checkpoint(tmp_path):
     def fit(draws, **options):
         data, kernel = mixtures.unequal_pair(2), mc.Tempering(mc.MALA(), rungs=6)

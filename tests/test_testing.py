@@ -78,6 +78,7 @@ CHECKS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("check", CHECKS)
 @pytest.mark.parametrize("name", RIGHT)
 def test_passes_a_right_kernel(check, name):
@@ -97,6 +98,7 @@ def test_catches_a_planted_fault(check, name):
         assert max(map(abs, report.scores.values())) > 2 * report.limit
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("check", [mc.testing.geweke, mc.testing.calibration])
 def test_joint_checks_pass_a_tuned_kernel_and_catch_one_that_ignores_the_data(check):
     assert check(KEY, joint, prior, simulate, mc.RandomWalk(), **MODEL)

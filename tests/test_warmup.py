@@ -55,6 +55,7 @@ def test_the_chains_do_not_sink_into_a_centred_hierarchys_neck(seed, tau, warmup
     assert result.stats["n_steps"].mean() < 1000
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", [0, slow(1), slow(2)])
 def test_nor_where_the_data_allow_no_spread_at_all(seed):
     result = fit_centred(91.56, seed, draws=4000)
@@ -62,8 +63,10 @@ def test_nor_where_the_data_allow_no_spread_at_all(seed):
     assert result.stats["n_steps"].mean() < 1000
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kernel", [mc.NUTS(), slow(mc.HMC())], ids=["NUTS", "HMC"])
-def test_nor_under_a_named_kernel(kernel):
+def test_nor_under_a_named_kernel_with_no_map(kernel, monkeypatch):
+    monkeypatch.setattr("jaxmcmc.hmc.base.mapped", lambda target: target)
     for seed in range(2):
         assert_moments(fit_centred(125.16, seed, kernel, draws=2000).draws, 0.660, 0.185)
 
@@ -95,6 +98,7 @@ def test_a_mode_is_not_given_up_for_its_shape(narrow, width):
         assert in_ridge[2:].all() and (in_ridge.all() or "rhat" in kinds(result)), f"seed {seed}"
 
 
+@pytest.mark.slow
 def test_shared_choices_depend_on_the_key():
     tuned = laws.fit("Student", np.zeros(SIZE), draws=10).state
     steps = [laws.fit("Student", tuned, seed=seed, draws=50).stats["n_steps"] for seed in range(3)]
@@ -102,6 +106,7 @@ def test_shared_choices_depend_on_the_key():
     assert np.mean(typical[0] != typical[1]) > 0.3 and np.mean(typical[1] != typical[2]) > 0.3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("saved", [False, True])
 def test_another_kernels_tuning_is_learnt_again(saved, expect, tmp_path):
     state = (result := laws.fit("normal", np.zeros(SIZE), draws=10)).state
