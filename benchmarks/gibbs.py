@@ -15,6 +15,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from gibbs_models import MODELS, written_kernel
+from numpyro.contrib.funsor import config_enumerate
 from numpyro.infer import NUTS, CustomGibbs, DiscreteGibbs, Gibbs, init_to_value
 from timing import best_seconds, on_every_core, timed
 
@@ -24,11 +25,13 @@ from jaxmcmc.core.backend import cores
 jax.config.update("jax_enable_x64", True)
 
 WARMUP = 1000
+SUMMED = [("defaults", "by hand", 0.5), ("defaults", "NUTS", 3)]
 TARGETS = {
     "normal": [("written", "JAGS", 500), ("plan", "JAGS", 3)],
     "groups": [("written", "JAGS", 5), ("plan", "JAGS", 2)],
-    "mixture": [("written", "JAGS", 10), ("plan", "NumPyro", 1)],
-    "change": [("defaults", "NumPyro", 5)],
+    "mixture": [("written", "JAGS", 10), ("plan", "NumPyro", 1), *SUMMED],
+    "change": [("defaults", "NumPyro", 5), SUMMED[1]],
+    "capture": SUMMED,
 }
 
 
@@ -40,7 +43,7 @@ def lowest_ess(draws):
     return min(np.min(mc.diagnostics.ess(np.asarray(x, float))) for x in jax.tree.leaves(draws))
 
 
-def ours(model, logdensity, kernel, data, draws):
+def ours(model, logdensity, kernel, data, draws, warmup=WARMUP):
     def call():
         return mc.sample(
             jax.random.key(0),
@@ -50,7 +53,7 @@ def ours(model, logdensity, kernel, data, draws):
             data=data,
             constraints=model.constraints,
             draws=draws,
-            warmup=WARMUP,
+            warmup=warmup,
             keep=scored,
             progress=False,
             diagnose=False,
@@ -110,6 +113,10 @@ def numpyro(model):
     kernel, arguments = Gibbs(blocks), (jax.tree.map(jnp.asarray, model.data),)
     first = {name: start[name] for name in whole} or None
     states = [kernel.init(jax.random.key(i), warmup, first, arguments, {}) for i in range(cores())]
+    return timed_chains(kernel, states, arguments, warmup, draws)
+
+
+def timed_chains(kernel, states, arguments, warmup, draws):
     natural = kernel.postprocess_fn(arguments, {})
 
     def step(state, _):
@@ -122,20 +129,36 @@ def numpyro(model):
     return jax.tree.map(lambda *x: np.stack(x)[:, warmup:], *chains), seconds
 
 
+def enumerated_nuts(model):
+    """NumPyro's NUTS, which sums out the integer sites with funsor."""
+    reals = {name: x for name, x in model.init.items() if np.asarray(x).dtype.kind == "f"}
+    start = init_to_value(values=jax.tree.map(jnp.asarray, reals))
+    kernel = NUTS(config_enumerate(model.numpyro), init_strategy=start, dense_mass=True)
+    arguments = (jax.tree.map(jnp.asarray, model.data),)
+    states = [kernel.init(jax.random.key(i), WARMUP, None, arguments, {}) for i in range(cores())]
+    return timed_chains(kernel, states, arguments, WARMUP, 2 * model.draws)
+
+
 def race(name):
     model = MODELS[name]()
     runs = {"JAGS": jags(model)} if model.jags else {}
-    runs["NumPyro"] = numpyro(model)
+    if name != "capture":
+        runs["NumPyro"] = numpyro(model)
+    if any(np.asarray(x).dtype.kind == "i" for x in model.init.values()):
+        runs["NUTS"] = enumerated_nuts(model)
+        runs["defaults"] = ours(model, model.logdensity, None, model.data, model.draws, None)
+    if model.summed:
+        reals = model._replace(init=scored(model.init), constraints=scored(model.constraints))
+        runs["by hand"] = ours(reals, model.summed, None, model.data, model.draws, None)
     if model.written:
-        plan = mc.plan(model.logdensity, model.init, data=model.data, constraints=model.constraints)
+        given = {"data": model.data, "constraints": model.constraints}
+        plan = mc.plan(model.logdensity, model.init, **given, sum_out=False)
         runs["plan"] = ours(model, model.logdensity, plan, model.data, model.draws)
         # A sweep on two statistics is so quick that a short run would time only the call itself.
         draws = model.draws * (40 if name == "normal" else 1)
         runs["written"] = ours(
             model, None, written_kernel(model), model.statistics(model.data), draws
         )
-    else:
-        runs["defaults"] = ours(model, model.logdensity, None, model.data, model.draws)
     rates = {}
     for sampler, (draws, seconds) in runs.items():
         ess, shape = lowest_ess(draws), jax.tree.leaves(draws)[0].shape

@@ -2,10 +2,12 @@
 
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as nd
+from jax.scipy import stats
 
 import jaxmcmc as mc
 from jaxmcmc import constraints as c
@@ -24,6 +26,8 @@ class Model(NamedTuple):
     written: dict | None = None
     """Each block's conditional, which reads `statistics(data)`."""
     statistics: Any = None
+    summed: Any = None
+    """The density with its labels summed out by hand."""
 
 
 def normal():
@@ -116,6 +120,11 @@ def mixture(size=1000):
             z = numpyro.sample("z", nd.Categorical(w))
             numpyro.sample("y", nd.Normal(mu[z], jnp.sqrt(sigma2)[z]), obs=data["y"])
 
+    def summed(p, data):
+        lp = Normal(0, 10).log_prob(p["mu"]).sum() + InverseGamma(1, 1).log_prob(p["sigma2"]).sum()
+        components = Normal(p["mu"][:, None], jnp.sqrt(p["sigma2"])[:, None]).log_prob(data["y"])
+        return lp + jax.nn.logsumexp(jnp.log(p["w"])[:, None] + components, axis=0).sum()
+
     def totals(p, values):
         return jnp.sum(jnp.where(p["z"] == jnp.arange(3)[:, None], values, 0), axis=1)
 
@@ -146,6 +155,38 @@ def mixture(size=1000):
         w ~ ddirch(ones)""",
         {"z": z, "w": lambda p, data: Dirichlet(1 + totals(p, 1.0)), "mu": mu, "sigma2": sigma2},
         lambda data: data,
+        summed,
+    )
+
+
+def capture_recapture(size=400, visits=5):
+    """A population of unknown size, by data augmentation, as it is written for BUGS."""
+
+    def logdensity(p, data):
+        members = stats.bernoulli.logpmf(p["z"], p["omega"]).sum()
+        return members + stats.binom.logpmf(data["y"], visits, p["z"] * p["p"]).sum()
+
+    def summed(p, data):
+        present = jnp.log(p["omega"]) + stats.binom.logpmf(data["y"], visits, p["p"])
+        absent = jnp.where(data["y"] == 0, jnp.log1p(-p["omega"]), -jnp.inf)
+        return jnp.logaddexp(present, absent).sum()
+
+    def model(data):
+        omega, p = (numpyro.sample(name, nd.Uniform(0, 1)) for name in ("omega", "p"))
+        with numpyro.plate("animals", size):
+            z = numpyro.sample("z", nd.Bernoulli(omega))
+            # NumPyro's gradient is NaN at a probability of 0.
+            numpyro.sample("y", nd.Binomial(visits, jnp.where(z, p, 1e-12)), obs=data["y"])
+
+    rng, unit = np.random.default_rng(0), c.interval(0, 1)
+    return Model(
+        logdensity,
+        {"omega": 0.5, "p": 0.5, "z": np.ones(size, int)},
+        {"y": rng.binomial(visits, 0.15 * (rng.random(size) < 0.4))},
+        {"omega": unit, "p": unit, "z": c.integer(0, 1)},
+        5000,
+        model,
+        summed=summed,
     )
 
 
@@ -176,4 +217,10 @@ def written_kernel(model):
     return mc.Gibbs({name: mc.Conditional(fn) for name, fn in model.written.items()})
 
 
-MODELS = {"normal": normal, "groups": groups, "mixture": mixture, "change": change_point}
+MODELS = {
+    "normal": normal,
+    "groups": groups,
+    "mixture": mixture,
+    "change": change_point,
+    "capture": capture_recapture,
+}

@@ -16,7 +16,7 @@ from jaxmcmc.core.arrays import PyTree, is_float
 from jaxmcmc.core.names import path_name
 from jaxmcmc.core.struct import Struct, static
 from jaxmcmc.tracing.conversions import own_views
-from jaxmcmc.tracing.staging import Staged
+from jaxmcmc.tracing.staging import Staged, Trace, traces_in
 
 _MANY_LEAVES = 8
 
@@ -103,6 +103,11 @@ class Target(Struct):
     def size(self) -> int:
         """The length of the unconstrained vector."""
         return sum(map(math.prod, self.free_shapes))
+
+    @property
+    def traces(self) -> list[Trace]:
+        """What `evaluate` runs."""
+        return traces_in(self)
 
     def position(self, value: PyTree) -> PyTree:
         """The whole position in which the moving leaves hold `value`."""

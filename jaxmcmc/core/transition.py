@@ -71,6 +71,8 @@ class Transition(Struct):
     """Whether an accelerator should flatten its loops, so that no chain waits for another's."""
     uses_density: ClassVar[bool] = True
     """False for a draw from a conditional that the user wrote."""
+    marginal: ClassVar[bool] = False
+    """Whether `point.lp` has some leaves summed out."""
 
     @property
     def runs_user_code(self) -> bool:
@@ -123,9 +125,9 @@ class Transition(Struct):
         """The prepared kernel, with what it reads from the staged density."""
         return self
 
-    def reparameterise(self, target: Target) -> Target:
-        """The target in the coordinates that this kernel moves in, if it is the whole sampler."""
-        return target
+    def as_sampler(self, target: Target) -> tuple[Transition, Target]:
+        """The kernel and its target, if it is the whole sampler and so may change coordinates."""
+        return self, target
 
     def tuned(self, target: Target, tuning: PyTree) -> Target:
         """That target, with whatever `tuning` says of those coordinates."""

@@ -42,7 +42,7 @@ def _begin(job: Job, position: PyTree, earlier: Point | None) -> tuple[Point, St
     point = kernel.locate(target, position)
     if earlier is not None:
         point = kernel.restore(target, point, earlier)
-    if (lp := point.lp) is None:
+    if (lp := point.lp) is None or kernel.marginal:
         lp = jnp.zeros((), target.dtype) if target.density is None else target.lp(position)
     gradient = point.gradient if kernel.uses_gradient else jnp.zeros(())
     inside = jnp.stack(target.inside(position))

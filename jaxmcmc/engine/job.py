@@ -62,7 +62,7 @@ class Job(Struct):
 
     @property
     def cost(self) -> Cost:
-        size, traces = self.target.size, traces_in((self.kernel, self.target))
+        size, traces = self.target.size, traces_in(self.kernel) + self.target.traces
         return Cost(
             size,
             largest=max(1, size, *(trace.largest for trace in traces)),
@@ -123,7 +123,7 @@ def make_job(
     for name, setting in named_leaves(kernel):
         if not isinstance(setting, int | float | np.generic | np.ndarray | jax.Array):
             raise TypeError(f"The kernel's field {name!r} is not a number. Declare it mc.static().")
-    target = kernel.reparameterise(target)
+    kernel, target = kernel.as_sampler(target)
     kept = None if keep is None else stage(keep, target.template, name="keep")
     return Job(kernel, target, kept, behaviour_of(kernel, target))
 

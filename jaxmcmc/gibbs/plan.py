@@ -11,9 +11,11 @@ from jaxmcmc import dist
 from jaxmcmc.core.arrays import is_float
 from jaxmcmc.core.struct import static
 from jaxmcmc.core.target import Part, Target
+from jaxmcmc.core.transition import Transition
 from jaxmcmc.gibbs.conditionals import Draw
 from jaxmcmc.gibbs.conjugate import Conjugate, declared_support, proved_family
 from jaxmcmc.gibbs.discrete import MOST_VALUES, Enumerate, IntegerWalk, count_values
+from jaxmcmc.gibbs.marginal import summed_out
 from jaxmcmc.gibbs.proofs.proof import factors, prove
 from jaxmcmc.gibbs.sweep import Gibbs
 from jaxmcmc.hmc.auto import Auto
@@ -22,6 +24,7 @@ from jaxmcmc.tracing.staging import traces_in
 
 _FEW_VALUES = 32
 _ENUMERATION_WORK = 2**24
+_TABLE_NUMBERS = 2**24
 _SMALL = 32
 """A normal block of this many elements is cheap to draw whole, or to move twice."""
 _DENSE = 64
@@ -45,11 +48,20 @@ class Planned(Gibbs):
 
     reasons: tuple[str, ...] = static()
     cautions: tuple[str, ...] = static()
+    summed: tuple[str, ...] = static()
+    """The integer leaves that are summed out in place of the sweep, if it is the whole sampler."""
 
     def __init__(self, target: Target, blocks: list[Block], cautions: Iterable[str]) -> None:
         names = [_names(target, block.leaves) for block in blocks]
         super().__init__({n[0] if len(n) == 1 else n: b.kernel for n, b in zip(names, blocks)})
         vars(self).update(reasons=tuple(b.reason for b in blocks), cautions=tuple(cautions))
+        vars(self)["summed"] = _summable(target, blocks)
+
+    def as_sampler(self, target: Target) -> tuple[Transition, Target]:
+        # It may have been planned for another density.
+        blocks = [Block(part.indices, k, "") for part, k in zip(self.parts, self.kernels)]
+        summed = self.summed and _summable(target, blocks) and summed_out(target)
+        return summed or (self, target)
 
     def __repr__(self) -> str:
         kernels = [
@@ -60,7 +72,14 @@ class Planned(Gibbs):
         lines = [
             f"  {label:{first}}  {kernel:{second}}  {reason}" for label, kernel, reason in rows
         ]
-        return "\n".join(["Gibbs, in this order:", *lines, *self.cautions])
+        if not self.summed:
+            return "\n".join(["Gibbs, in this order:", *lines, *self.cautions])
+        head = (
+            f"Summed out, and drawn exactly for each kept draw: {', '.join(self.summed)}\n"
+            "The rest moves by Auto() on its marginal density.\n"
+            "With sum_out=False, or inside another kernel, it is Gibbs, in this order:"
+        )
+        return "\n".join([head, *lines])
 
 
 def make_plan(target: Target) -> Planned:
@@ -76,6 +95,20 @@ def make_plan(target: Target) -> Planned:
     rest = tuple(i for i in reals if not any(i in block.leaves for block in exact))
     blocks = [*exact, *([_default_block(target, rest, exact)] if rest else [])]
     return Planned(target, [*others, *blocks], _cautions(target, blocks))
+
+
+def _summable(target: Target, blocks: list[Block]) -> tuple[str, ...]:
+    """All the integer leaves, if they are enumerated, and proved independent given the reals."""
+    whole = tuple(i for i, leaf in enumerate(target.leaves) if not is_float(leaf.dtype))
+    enumerated = {i for b in blocks if isinstance(b.kernel, Enumerate) for i in b.leaves}
+    labels = _block(target, whole)
+    if not whole or not enumerated.issuperset(whole) or labels.size == target.size:
+        return ()
+    # Unlike a sweep, a gradient holds the terms of all the values at once.
+    count = max(count_values(*each) or 0 for each in labels.moving_leaves)
+    largest = max(trace.largest for trace in traces_in(target))
+    fits = count * largest <= _TABLE_NUMBERS or (len(whole) == 1 and prove(labels).steps)
+    return _names(target, whole) if fits and prove(labels).independent else ()
 
 
 def _other_block(target: Target, index: int) -> Block:

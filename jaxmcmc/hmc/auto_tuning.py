@@ -14,7 +14,6 @@ from jaxmcmc.hmc.trajectory import MAX_REFINEMENTS, unroll_for
 from jaxmcmc.hmc.tuning import Tuning
 from jaxmcmc.hmc.warmup.settings import SETTINGS
 from jaxmcmc.hmc.warmup.tuner import GradientTuner, Shared
-from jaxmcmc.tracing.staging import traces_in
 
 
 class AutoTuning(Tuning):
@@ -60,7 +59,7 @@ class AutoTuner(GradientTuner):
         tuning, step, fit = super().choose_moves(target, shared), shared.step, shared.fit
         xp, walled = namespace(step), step.shortening < 1
         # Costs are in turns of the integrator's loop, of which a proposal takes one.
-        work = target.size + sum(trace.work for trace in traces_in(target))
+        work = target.size + sum(trace.work for trace in target.traces)
         overhead = draw_overhead(work, shared.schedule.chains)
         turns = xp.maximum(step.cost / unroll_for(target), 1)
 

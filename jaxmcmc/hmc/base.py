@@ -9,7 +9,7 @@ from jaxmcmc.core.arrays import PyTree, as_array
 from jaxmcmc.core.report import Reporter
 from jaxmcmc.core.struct import Requirements, static
 from jaxmcmc.core.target import Point, Target
-from jaxmcmc.core.transition import Info, Tuner
+from jaxmcmc.core.transition import Info, Transition, Tuner
 from jaxmcmc.dist.base import is_positive
 from jaxmcmc.hierarchy.sites import initial_sites
 from jaxmcmc.hierarchy.target import Hierarchical, mapped
@@ -52,8 +52,9 @@ class GradientKernel(Kernel):
             )
         return self.transition(self.tuned(target, tuning), noise, point, tuning)
 
-    def reparameterise(self, target: Target) -> Target:
-        return target if self.step_size is not None or why_no_gradient(target) else mapped(target)
+    def as_sampler(self, target: Target) -> tuple[Transition, Target]:
+        fixed = self.step_size is not None or why_no_gradient(target)
+        return self, target if fixed else mapped(target)
 
     def tuned(self, target: Target, tuning: Any) -> Target:
         return target.replace(sites=tuning.sites) if isinstance(target, Hierarchical) else target

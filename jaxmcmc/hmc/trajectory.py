@@ -23,7 +23,6 @@ from jaxmcmc.hmc.integrator import DIVERGENCE, Coefficients, IntegratorState, Le
 from jaxmcmc.hmc.tuning import Feedback
 from jaxmcmc.tracing.callbacks import CALLBACKS
 from jaxmcmc.tracing.flattening import flattenable_loop
-from jaxmcmc.tracing.staging import traces_in
 
 MAX_LEAPFROGS = 1024
 """In one trajectory, however fine its steps."""
@@ -59,7 +58,7 @@ class Trajectory(NamedTuple):
 
 def unroll_for(target: Target) -> int:
     """How many leapfrog steps one turn of a trajectory's loop takes."""
-    traces = traces_in(target)
+    traces = target.traces
     if isinstance(target, Hierarchical) and not target.hierarchy.fuses:
         return 1
     if any(each.primitives & {"while", "scan", *CALLBACKS} for each in traces):

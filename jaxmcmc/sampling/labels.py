@@ -142,7 +142,7 @@ def _stepped(values: Any, steps: Any, low: Any, high: Any) -> Any:
 
 def _drawn_exactly(kernel: Transition, block: Target) -> list[int]:
     """The integer leaves whose every joint value the kernel weighs, given the other leaves."""
-    if not isinstance(kernel, Conditional | Enumerate):
+    if not isinstance(kernel, Conditional | Enumerate) and not kernel.marginal:
         return []
     leaves = [leaf for leaf in each_leaf(block) if not is_float(leaf.template.dtype)]
     return [

@@ -15,15 +15,22 @@ from jaxmcmc.gibbs.sweep import Gibbs
 
 
 def plan(
-    logdensity: Callable[..., Any], init: Any, *, data: PyTree = None, constraints: PyTree = None
+    logdensity: Callable[..., Any],
+    init: Any,
+    *,
+    data: PyTree = None,
+    constraints: PyTree = None,
+    sum_out: bool = True,
 ) -> Gibbs:
     """A `Gibbs` for the density, which prints its blocks and why each was chosen.
 
     It draws conjugate blocks exactly, enumerates or walks integers, and leaves the rest to `Auto`.
-    The arguments are those of `sample`, and only their shapes and constraints matter.
+    With `sum_out`, bounded integers that are independent given the rest are summed out instead.
+    The other arguments are those of `sample`, and only their shapes and constraints matter.
     """
     traced = is_traced((init, data, constraints)) or under_trace()
     with contextlib.nullcontext() if traced else precision(None):
         template = read_init(init, None, (np.uint32(0), np.uint32(0))).template
         target = bare_target(template, constraints, default_float())
-        return make_plan(as_declared(target, logdensity, as_data(data, default_float())))
+        planned = make_plan(as_declared(target, logdensity, as_data(data, default_float())))
+    return planned if sum_out else planned.replace(summed=())

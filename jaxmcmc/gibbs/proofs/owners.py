@@ -126,6 +126,14 @@ def weights_of(
     output: Node, owners: Owners, known: dict[Node, Any], dtype: Any
 ) -> dict[Node, jax.Array]:
     """What each term is multiplied by on its way to the output."""
+    total, zeros = as_sum(output, owners, known, dtype)
+    return dict(zip(terms_of(output, owners), jax.grad(total)(zeros)))
+
+
+def as_sum(
+    output: Node, owners: Owners, known: dict[Node, Any], dtype: Any
+) -> tuple[Callable[[list[jax.Array]], jax.Array], list[jax.Array]]:
+    """The output as an affine function of its terms, and zeros for them."""
     adds_up, terms = functools.partial(_adds_up, owners), terms_of(output, owners)
     reached = upstream([output], adds_up)
     others = [node for node in reached if node not in owners]
@@ -148,7 +156,7 @@ def weights_of(
             flow[node] = node.apply(arguments)
         return flow[output]
 
-    return dict(zip(terms, jax.grad(total)([jnp.zeros(x.shape, real(x)) for x in terms])))
+    return total, [jnp.zeros(x.shape, real(x)) for x in terms]
 
 
 def weighted(weight: jax.Array, term: jax.Array, dtype: Any) -> jax.Array:

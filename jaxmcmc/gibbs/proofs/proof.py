@@ -12,8 +12,9 @@ from jaxmcmc.core.arrays import is_float, is_traced
 from jaxmcmc.core.target import Target
 from jaxmcmc.gibbs.proofs.branches import Step, find_steps, hoist_branches, tabulate
 from jaxmcmc.gibbs.proofs.forms import Term, find_terms
-from jaxmcmc.gibbs.proofs.owners import TANGLED, Owners, find_owners, shares
+from jaxmcmc.gibbs.proofs.owners import TANGLED, Owners, as_sum, find_owners, shares, terms_of
 from jaxmcmc.gibbs.proofs.ranges import simplify
+from jaxmcmc.gibbs.proofs.uniform import at_one_value
 from jaxmcmc.tracing.graph import SUMS, Node, evaluate, graph_of, is_linear, upstream
 from jaxmcmc.tracing.jaxpr import input_types
 from jaxmcmc.tracing.sharding import varying
@@ -46,6 +47,20 @@ class Proof(NamedTuple):
         assert self.independent and self.output and self.owners
         known = self._known(target, values)
         return shares(self.output, self.leaves, self.owners, known, target.dtype)
+
+    def shares_at(self, target: Target, values: Sequence[jax.Array]) -> list[jax.Array]:
+        """`shares`, where each leaf is filled with one value. It can be differentiated."""
+        assert self.output and self.owners
+        known = self._known(target, [jnp.zeros(x.shape, x.dtype) for x in self.leaves])
+        at_one_value(terms_of(self.output, self.owners), dict(zip(self.leaves, values)), known)
+        return shares(self.output, self.leaves, self.owners, known, target.dtype)
+
+    def rest(self, target: Target) -> jax.Array:
+        """The constant that `shares` and `table` leave out."""
+        assert self.output and self.owners
+        known = self._known(target, [jnp.zeros(x.shape, x.dtype) for x in self.leaves])
+        total, zeros = as_sum(self.output, self.owners, known, target.dtype)
+        return total(zeros)
 
     def table(self, target: Target, values: jax.Array) -> jax.Array:
         """A change point's log density at each of the increasing `values`, up to a constant."""
