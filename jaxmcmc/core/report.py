@@ -33,6 +33,10 @@ class Reporter(Struct):
         """The parameters whose funnels the kernel has removed."""
         return ()
 
+    def modes(self, tuning: PyTree) -> tuple[Any, bool] | None:
+        """If it jumps between modes, their fitted weights, and whether it had room for no more."""
+        return None
+
     def superchains(self, tuning: PyTree) -> int:
         """If not 0, chains whose numbers are equal modulo this began at one point."""
         return 0

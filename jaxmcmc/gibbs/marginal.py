@@ -139,9 +139,8 @@ def summed_out(target: Target) -> tuple[Transition, Target] | None:
     kinds = tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in map(jax.typeof, leaves))
     density = _marginal_density(structure, kinds, count).replace(data=tuple(leaves))
     part = Part.of(list(range(len(real))))
-    constraints, own = (
-        tuple(each[i] for i in real) for each in (target.constraints, target.leaves)
-    )
+    constraints = tuple(target.constraints[index] for index in real)
+    own = tuple(target.leaves[index] for index in real)
     reals = Target(density, constraints, None, own, part, part, target.dtype)
     if why_no_gradient(reals):
         return None

@@ -8,6 +8,7 @@ from jax import lax
 
 from jaxmcmc.core.arrays import PyTree, computed_once, select
 from jaxmcmc.core.random import Seed, Stream, rough_uniforms
+from jaxmcmc.core.struct import static
 from jaxmcmc.core.target import Point, Target
 from jaxmcmc.core.transition import Info, Tuner
 from jaxmcmc.hmc.auto_tuning import AutoTuner, AutoTuning
@@ -37,11 +38,14 @@ class Auto(GradientKernel):
     useless, the trajectories shorten into a random walk.
     """
 
+    search: bool = static(default=True, kw_only=True)
+    """Whether `sample` first looks for other modes."""
+
     uses_gradient = False  # it does where it can, but it does not need one
     flattens = True
 
-    def __init__(self, *, target_acceptance: float = 0.92) -> None:
-        vars(self).update(step_size=None, target_acceptance=target_acceptance)
+    def __init__(self, *, target_acceptance: float = 0.92, search: bool = True) -> None:
+        vars(self).update(step_size=None, target_acceptance=target_acceptance, search=search)
         self.__post_init__()
 
     def __post_init__(self) -> None:

@@ -45,6 +45,12 @@ class Mode(Struct):
     def place(self, normal: jax.Array) -> jax.Array:
         return self.centre + self.metric.unwhiten(normal)
 
+    def whiten(self, x: jax.Array) -> jax.Array:
+        """Undoes `place`."""
+        return (
+            self.metric.whiten_gradient(jax.grad(self.metric.whitened_square)(x - self.centre)) / 2
+        )
+
     def log_prob(self, x: jax.Array) -> jax.Array:
         return -self.metric.whitened_square(x - self.centre) / 2 - self.log_volume
 
@@ -73,12 +79,13 @@ class Mixture(Struct):
     count: jax.Array
 
     @classmethod
-    def empty(cls, target: Target) -> Mixture | None:
-        """None if the target's modes cannot be searched for, which takes a gradient."""
+    def empty(cls, target: Target, scale: Any = 1) -> Mixture | None:
+        """None if the target has no gradient to search with. A first fit starts from `scale`."""
         if not all(is_float(leaf.dtype) for leaf in target.leaves) or why_no_gradient(target):
             return None
         centre = jnp.zeros(target.size, target.dtype)
-        blank = Mode.of(centre, Metric.identity(target.size, target.dtype))
+        metric = Metric.identity(target.size, target.dtype)
+        blank = Mode.of(centre, metric.replace(scale=scale * metric.scale))
         return cls(repeat(blank, MOST_MODES), jnp.int32(0))
 
     @property
@@ -86,10 +93,14 @@ class Mixture(Struct):
         """The log density at the highest centre."""
         return jnp.max(self.modes.log_mass - self.modes.log_volume)
 
+    @property
+    def weights(self) -> Any:
+        weights = normalise(self.modes.log_mass)[0]
+        return weights / weights.sum()
+
     def describe(self) -> str:
         """On the host."""
-        weights = np.sort(normalise(self.modes.log_mass)[0])[::-1]
-        shown = [f"{share:.2f}" for share in weights / weights.sum() if share >= 0.005]
+        shown = [f"{share:.2f}" for share in np.sort(self.weights)[::-1] if share >= 0.005]
         if len(shown) == 1:
             return "1 fitted mode"
         return f"{len(shown)} fitted modes with weights {', '.join(shown)}"
@@ -104,6 +115,18 @@ class Mixture(Struct):
         """An approximation of the target's own."""
         return self._mixed(self.modes.log_mass, Mode.log_prob, x)
 
+    def draw_mode(self, x: jax.Array, uniform: jax.Array) -> jax.Array:
+        """An index, by each mode's share of the density at x."""
+
+        def pass_by(index: jax.Array, state: PyTree) -> PyTree:
+            chosen, left = state
+            mode = take(self.modes, index)
+            share = jnp.exp(mode.log_mass + mode.log_prob(x) - total)
+            return jnp.where((left >= 0) & (share > 0), index, chosen), left - share
+
+        total = self.log_density(x)
+        return lax.fori_loop(0, self.count, pass_by, (jnp.int32(0), uniform))[0]
+
     def _mixed(self, log_weights: jax.Array, log_prob: Any, x: jax.Array) -> jax.Array:
         def add(index: jax.Array, total: jax.Array) -> jax.Array:
             return jnp.logaddexp(total, log_weights[index] + log_prob(take(self.modes, index), x))
@@ -112,6 +135,11 @@ class Mixture(Struct):
 
     def jump(self, target: Target, stream: Stream, value: PyTree, tries: int) -> Jump:
         """Independence Metropolis steps, which are exact however poor the mixture is."""
+        jump = self.jump_from(target, stream, target.unconstrain(value), tries)
+        return jump._replace(value=select(jump.moved, target.constrain(jump.value)[0], value))
+
+    def jump_from(self, target: Target, stream: Stream, start: jax.Array, tries: int) -> Jump:
+        """The same, between unconstrained vectors."""
         log_shares = jax.nn.log_softmax(_FLATTENING * self.modes.log_mass)
         noise = stream.uniform((3, tries)), stream.normal((tries, target.size + 1))
         (picks, kinds, tosses), normals = lax.optimization_barrier(noise)
@@ -121,7 +149,6 @@ class Mixture(Struct):
             own = jax.vmap(take(self.modes, index).propose)(kinds, normals)
             return jnp.where(left[:, None] >= 0, own, rows), left - jnp.exp(log_shares[index])
 
-        start = target.unconstrain(value)
         proposals = lax.fori_loop(0, self.count, place, (repeat(start, tries), picks))[0]
         rows = jnp.concatenate([start[None], proposals])
         points = jax.vmap(target.evaluate)(rows)
@@ -133,4 +160,4 @@ class Mixture(Struct):
             accepted = (log_toss < proposed - current) & (proposed < jnp.inf)
             chosen, current = select(accepted, (index, proposed), (chosen, current))
         x, lp = take((rows, points.lp), chosen)
-        return Jump(select(chosen > 0, target.constrain(x)[0], value), lp, chosen > 0, log_weights)
+        return Jump(x, lp, chosen > 0, log_weights)

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxmcmc.core.arrays import PyTree, bytes_of, fetched, take, template_of
+from jaxmcmc.core.arrays import PyTree, bytes_of, fetched, repeat, take, template_of
 from jaxmcmc.core.inputs import nan_in
 from jaxmcmc.core.random import CHECKING, MAX_STEPS, chain_seeds
 from jaxmcmc.core.state import State
@@ -23,6 +23,7 @@ from jaxmcmc.results.storage.identity import digests
 from jaxmcmc.sampling import goal
 from jaxmcmc.sampling.devices import across_processes, require_agreement
 from jaxmcmc.sampling.finalize import Checks, Record, finalize
+from jaxmcmc.sampling.modes import Explorer, searches
 from jaxmcmc.sampling.programs import SEED
 from jaxmcmc.sampling.resume import RunState, identify
 from jaxmcmc.sampling.stepper import Stepper
@@ -34,14 +35,15 @@ class Host:
     def __init__(
         self, setup: Setup, data: PyTree, keep_warmup: bool, path: str | os.PathLike[str] | None
     ) -> None:
-        self.setup, self.data, self.keep_warmup = setup, data, keep_warmup
+        self.setup, self.data, self.keep_warmup, self.path = setup, data, keep_warmup, path
         self.job, self.schedule = job, schedule = setup.job, setup.schedule
         self.store = InMemory(schedule.chains) if path is None else OnDisk(schedule.chains, path)
         self.store.require_room(job.kept_template, schedule.draws)  # before anything is compiled
         schedule.require_countable()
         self.stepper = Stepper(setup, keep_warmup, self.store)
         self.programs, self.leaves = self.stepper.programs, self.stepper.leaves
-        row = self.stepper.row
+        row, rounds = self.stepper.row, self.stepper.rounds
+        self.explorer = Explorer(setup, rounds) if searches(setup) else None
         self.auditor = None
         if has_conditionals(job.kernel, job.target):
             templates = self.programs.tuning, SEED, job.target.template
@@ -52,6 +54,19 @@ class Host:
         if keep_warmup:
             self.store.reserve("warmup", row[0], warmup_rows)
 
+    def for_all_modes(self) -> Host:
+        """Itself, or another if the default sampler finds modes that this run would miss."""
+        if not self.explorer:
+            return self
+        state, lp = self._begun
+        found = self.explorer.look(state.chains.points)
+        if len(found.rows) > 1 and (setup := self.explorer.fitted(found)):
+            return Host(setup, self.data, self.keep_warmup, self.path)
+        if found.moved:
+            points = repeat(self.explorer.point_of(found.best), self.schedule.chains)
+            self._begun = self.stepper.first_state(points, state.chains.positions, state.tuning), lp
+        return self
+
     def run(self, until_ess: float | None, diagnose: bool, progress: bool | None) -> Result:
         schedule, checkpoint = self.schedule, self.store.checkpoint
         if across_processes():
@@ -60,7 +75,7 @@ class Host:
         total = schedule.chains * (schedule.warmup + schedule.steps)
         with contextlib.ExitStack() as stack:
             threads = stack.enter_context(ThreadPool(self.stepper.groups.number, total, progress))
-            self.state, lp = self._begin()
+            self.state, lp = self._begun
             if checkpoint:
                 stack.callback(checkpoint.close)
                 self._resume(lp, threads)
@@ -80,7 +95,8 @@ class Host:
                 checkpoint.finish(result, self.state)
             return result
 
-    def _begin(self) -> tuple[RunState, np.ndarray]:
+    @functools.cached_property
+    def _begun(self) -> tuple[RunState, np.ndarray]:
         """The first state, and the log density at each start."""
         job, stepper, starts = self.job, self.stepper, self.setup.starts
         begun = self.programs.begin(self.leaves, starts.positions)

@@ -135,6 +135,13 @@ class HostRounds(Rounds):
         pooled = pooled._replace(shared=jax.tree.map(_like, pooled.shared, warmup.shared))
         return pooled, tuner.finish(self.job.target, pooled.shared), tuner.places(explored.seen)
 
+    def burn_in(self, seeds: Seed, chains: PyTree, done: int, steps: int) -> Round:
+        """Part of a round for a group of other points and scratch, which first scatter."""
+        shared = self.blank.shared
+        shared = shared.replace(schedule=shared.schedule.replace(scatter=np.True_))
+        warmup = Warmup(shared, None, None, np.int32(done), np.int32(done + steps))  # type: ignore[arg-type]
+        return self._explore(self.leaves, seeds, take(seeds, 0), warmup, chains)
+
     def _move(self, span: Any, seeds: Seed, common: Seed, warmup: Warmup, chains: PyTree) -> Round:
         (points, scratch), tuning = chains, self._tuner.current(warmup.shared)
         chunk = self._stepping(self.leaves, tuning, seeds, common, points, span)
@@ -147,13 +154,12 @@ class HostRounds(Rounds):
         self._stepping = programs.stepping(self.job, self.schedule.thin).program
         programs.begin.compile()
 
-        def shapes() -> Warmup:
-            zeros = jax.tree.map(
-                lambda x: np.zeros(x.shape, x.dtype), (programs.tuning, programs.points)
-            )
-            return template_of(self.start(*zeros))
+        def blank() -> Warmup:
+            like = programs.tuning, programs.points
+            return self.start(*jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), like))
 
-        like = programs.once(("warm-up", self.length), shapes)
+        self.blank = programs.once(("warm-up", self.length), blank)
+        like = template_of(self.blank)
         light = is_light(self.job.cost, self.groups.chains)
         self._compile_explore(like, _burn_in, level=1 if light else 3)
         self._remap = None

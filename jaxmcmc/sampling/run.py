@@ -54,7 +54,7 @@ def run(
     seed, data = seed_of(key), as_data(data)
 
     def job_for(template: PyTree) -> Job:
-        return make_job(logdensity, template, or_default(kernel), data, constraints, keep)
+        return make_job(logdensity, template, or_default(kernel, init), data, constraints, keep)
 
     with following((key, init, data)):
         _, job, starts, schedule = prepare(seed, job_for, init, chains, draws, thin, warmup)

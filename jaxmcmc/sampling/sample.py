@@ -104,7 +104,7 @@ def sample(
         seed, data = seed_of(key), as_data(data, default_float())
 
         def job_for(template: PyTree) -> Job:
-            chosen = or_default(kernel)
+            chosen = or_default(kernel, init)
             job = make_job(logdensity, template, chosen, data, constraints, keep, default_float())
             if is_traced(job):
                 raise TypeError(_TRACED)
@@ -114,7 +114,7 @@ def sample(
         if cpu := better_device(setup.job.cost, setup.schedule.chains):
             device.enter_context(jax.default_device(cpu))
             setup = prepare(seed, job_for, init, chains, draws, thin, warmup)  # traced for a CPU
-        host = Host(setup, data, keep_warmup, checkpoint)
+        host = Host(setup, data, keep_warmup, checkpoint).for_all_modes()
         result = host.run(until_ess, diagnose, progress)
     warn(result.problems)
     return result

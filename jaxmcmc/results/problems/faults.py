@@ -13,6 +13,7 @@ from jaxmcmc.results.problems.base import FAR, Flags, Problem, name_chains
 from jaxmcmc.results.problems.constants import constant_problems
 from jaxmcmc.results.problems.funnels import funnel_advice
 from jaxmcmc.results.problems.mixing import MORE_DRAWS, mixing_problems
+from jaxmcmc.results.problems.modes import mode_problems
 from jaxmcmc.results.problems.outliers import outlier_problems
 
 _FAULTS = {
@@ -73,6 +74,9 @@ def find_problems(
         yield Problem("setting", "A setting of the kernel or of a constraint is out of range.")
     if wrong := wrong_conditionals(flags.conditional_errors):
         yield Problem("conditional", wrong)
+
+    if diagnose and "mode" in stats and (modes := flags.reporter.modes(take(state.tuning, 0))):
+        yield from mode_problems(draws, stats["mode"], *modes)
 
     nan_gradients = _total(flags, "nan_gradient")
     mixing: list[Problem] = []
