@@ -46,6 +46,12 @@ def accelerator(monkeypatch):
 
 
 @pytest.fixture
+def unmapped(monkeypatch):
+    """Hierarchies keep their funnels, for tests of how the kernels themselves cope."""
+    monkeypatch.setattr("jaxmcmc.hmc.base.mapped", lambda target: target)
+
+
+@pytest.fixture
 def x64():
     with jax.enable_x64(True):
         yield

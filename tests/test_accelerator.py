@@ -179,7 +179,7 @@ def funnel_run(kernel, **sizes):
 
 @pytest.mark.filterwarnings("ignore::jaxmcmc.SamplingWarning")
 @pytest.mark.parametrize("kernel", [mc.Auto(), mc.NUTS(0.4, max_depth=5)], ids=["Auto", "NUTS"])
-def test_the_flat_loop_gives_the_draws_of_the_nested_ones(kernel, monkeypatch):
+def test_the_flat_loop_gives_the_draws_of_the_nested_ones(kernel, monkeypatch, unmapped):
     flat = funnel_run(kernel, draws=6)
     assert np.ptp(flat[1]["n_steps"]) > 8, "the chains should differ in pace"
     if isinstance(kernel, mc.NUTS):  # a CPU joins the subtrees in another way, too
@@ -195,7 +195,7 @@ def test_the_flat_loop_gives_the_draws_of_the_nested_ones(kernel, monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::jaxmcmc.SamplingWarning")
-def test_the_flat_loop_does_not_depend_on_where_a_run_is_cut():
+def test_the_flat_loop_does_not_depend_on_where_a_run_is_cut(unmapped):
     whole, short = (funnel_run(mc.Auto(), draws=draws)[0] for draws in (60, 7))
     np.testing.assert_array_equal(whole[:, :7], short)
     thinned = funnel_run(mc.Auto(), draws=20, thin=3)[0]

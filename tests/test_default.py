@@ -16,6 +16,7 @@ from jaxmcmc.hmc import auto
 
 KEY = jax.random.key(0)
 ZEROS, ONES = np.zeros(SIZE), np.ones(SIZE)
+STAYING = mc.Auto(search=False)
 pytestmark = pytest.mark.filterwarnings("error::jaxmcmc.SamplingWarning")
 
 scalar = functools.partial(laws.fit, draws=5000)
@@ -170,7 +171,8 @@ def test_a_mild_funnel_is_right(expect):
 def last_chain_in_second_mode(log_mass, width, seed):
     starts = np.random.default_rng(seed).normal(size=(4, SIZE))
     starts[3] = width * (starts[3] + 100 * np.eye(SIZE)[0])
-    return vector("two modes", mc.per_chain(starts), shape=(log_mass, width), seed=seed, draws=300)
+    settings = {"shape": (log_mass, width), "seed": seed, "draws": 300}
+    return vector("two modes", mc.per_chain(starts), STAYING, **settings)
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -269,7 +271,7 @@ def test_many_short_chains_keep_in_step_and_pass_nested_rhat():
 
 def test_nested_rhat_catches_many_short_chains_that_have_not_mixed():
     with pytest.warns(mc.SamplingWarning, match="nested R-hat"):
-        many("two wells", 0.0, warmup=80)
+        many("two wells", 0.0, STAYING, warmup=80)
 
 
 @pytest.mark.parametrize("draws", [5, 40])
@@ -277,7 +279,7 @@ def test_many_short_chains_with_starts_of_their_own_are_judged_fairly(draws):
     starts = np.random.default_rng(0).normal(size=1024)
     assert not many("normal", mc.per_chain(starts), draws=draws).problems
     with pytest.warns(mc.SamplingWarning, match="nested R-hat"):
-        many("two wells", mc.per_chain(np.where(starts > 1.3, 1.0, -1.0)), draws=draws)
+        many("two wells", mc.per_chain(np.where(starts > 1.3, 1.0, -1.0)), STAYING, draws=draws)
 
 
 def retuned(result, **changes):
@@ -301,12 +303,12 @@ def too_coarse():
     return retuned(vector("normal", ZEROS), step_size=1.0, repeats=1, independence_rate=0)
 
 
-def test_refinement_is_exact(too_coarse):
+def test_refinement_is_exact(too_coarse, unmapped):
     assert invariance("funnel", laws.draw_funnel, too_coarse, chains=30_000)
 
 
 @pytest.mark.slow
-def test_refinement_without_its_check_is_caught(too_coarse, monkeypatch):
+def test_refinement_without_its_check_is_caught(too_coarse, monkeypatch, unmapped):
     class Unchecked(mc.Auto):
         """A class of its own, so that it shares no compiled program with the sound kernel."""
 

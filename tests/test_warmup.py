@@ -65,8 +65,7 @@ def test_nor_where_the_data_allow_no_spread_at_all(seed):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kernel", [mc.NUTS(), slow(mc.HMC())], ids=["NUTS", "HMC"])
-def test_nor_under_a_named_kernel_with_no_map(kernel, monkeypatch):
-    monkeypatch.setattr("jaxmcmc.hmc.base.mapped", lambda target: target)
+def test_nor_under_a_named_kernel_with_no_map(kernel, unmapped):
     for seed in range(2):
         assert_moments(fit_centred(125.16, seed, kernel, draws=2000).draws, 0.660, 0.185)
 

@@ -39,7 +39,7 @@ class Stepper:
         self.groups, self.stepping = programs.groups, programs.stepping(job, schedule.thin)
         programs.begin.compile()
         if tunes and keep_warmup:
-            x = template_of(programs.points.x, skip_axes=1)
+            x = template_of(programs.points.unmapped, skip_axes=1)
             x = stacked(x, schedule.chains, schedule.round_length)
             self._kept = programs.compiled(("kept", schedule.round_length), _kept, x, level=1)
         self.row = template_of(self.stepping.program.output.rows, skip_axes=2)

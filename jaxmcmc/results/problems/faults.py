@@ -27,8 +27,8 @@ _FAULTS = {
     "max_depth": "reached max_depth before turning back, so the chains move slowly.",
 }
 _CURES = {
-    "diverging": "Reparameterise, so that the density's curvature varies less. If they are few, "
-    "raise target_acceptance.",
+    "diverging": "Reparameterise so that the curvature varies less, as a non-centred form does. "
+    "If they are few, raise target_acceptance.",
     "max_depth": "Raise max_depth, or reparameterise.",
     "frozen": "Use smaller steps, a tuned kernel or another start.",
 }
