@@ -18,19 +18,24 @@ from jaxmcmc.engine.prepare import Setup
 from jaxmcmc.hmc.auto import Auto
 from jaxmcmc.hmc.warmup.settings import SETTINGS
 from jaxmcmc.modes.kernel import Jumping
-from jaxmcmc.modes.mixture import Mixture
+from jaxmcmc.modes.mixture import MOST_MODES, Mixture
 from jaxmcmc.modes.scouts import MOST_POINTS, Findings, Scouts, Tools, look_for_modes
 from jaxmcmc.modes.search import search, thorough_rays
 from jaxmcmc.sampling.programs import NUMBER
+from jaxmcmc.sampling.rounds import HostRounds, Rounds
 from jaxmcmc.tracing.batching import in_batches
 from jaxmcmc.tracing.callbacks import CALLBACKS
 from jaxmcmc.tracing.gradient import why_no_gradient
 
 MOST_DIMENSIONS = 512
-_MOST_STARTS, _ROWS = 8, 96
+"""Above this, jumps by a mixture of normals are hardly ever accepted."""
+_MOST_STARTS = 8
+_ROWS = 2 * MOST_MODES
+"""To fit modes from. Some will lead to the same one."""
 _STEPS = 12
 """Of burn-in, between two looks at the scouts."""
-_MOST_RAYS, _PATIENCE = 25_000, 4
+_MOST_RAYS, _PATIENCE = 2000, 4
+"""The scouts have done most of the finding, so the thorough search is kept short."""
 _LEAST_WEIGHT = 1e-4
 """A lighter mode would seldom get a draw."""
 _UNKNOWN = -1e30
@@ -48,7 +53,10 @@ def searches(setup: Setup) -> bool:
 
 
 class Explorer:
-    def __init__(self, setup: Setup, rounds: Any) -> None:
+    """Runs the scouts of `modes.scouts` through a job's compiled programs."""
+
+    def __init__(self, setup: Setup, rounds: Rounds | None) -> None:
+        assert isinstance(rounds, HostRounds)
         self.setup, self.rounds, self.target = setup, rounds, setup.job.target
         self.programs, self.leaves = rounds.programs, rounds.leaves
         self._rows = jax.ShapeDtypeStruct((MOST_POINTS, self.target.size), self.target.dtype)
@@ -59,12 +67,10 @@ class Explorer:
         """From the chains' first points."""
         self._like = jax.tree.map(lambda x: np.zeros_like(x[0]), points)
         generator = np.random.default_rng([int(word[0]) for word in self._seeds])
-        starts = points.x[:1] if (points.x == points.x[0]).all() else points.x[:_MOST_STARTS]
         sizes = list(map(math.prod, self.target.free_shapes))
+        tools = Tools(self._read, self._send, self._resume)
         with np.errstate(all="ignore"):
-            return look_for_modes(
-                Tools(self._read, self._send, self._resume), starts, sizes, generator
-            )
+            return look_for_modes(tools, _spread_out(points.x), sizes, generator)
 
     def point_of(self, scout: Scouts) -> Point:
         return self._structure.unflatten(scout.state[0])[0]
@@ -132,15 +138,25 @@ class Explorer:
         return Scouts(x[:, -late.shape[1] :].mean(axis=1), scale, height, climbing, chains)
 
 
+def _spread_out(starts: np.ndarray) -> np.ndarray:
+    """A few distinct starts, each the farthest from those before, so as to reach every cluster."""
+    chosen, gaps = [0], np.full(len(starts), np.inf)
+    while len(chosen) < _MOST_STARTS:
+        gaps = np.minimum(gaps, np.linalg.norm(starts - starts[chosen[-1]], axis=1))
+        if not gaps.any():
+            break
+        chosen.append(int(gaps.argmax()))
+    return starts[chosen]
+
+
 def _read(job: Job, rows: jax.Array, count: jax.Array) -> jax.Array:
     """The log density at the first `count` rows."""
     width = chain_width(MOST_POINTS)
     read = in_batches(lambda x: job.target.evaluate(x).logdensity, width)
 
     def fill(index: jax.Array, values: jax.Array) -> jax.Array:
-        return put(
-            values, read(lax.dynamic_slice_in_dim(rows, index * width, width)), index * width, 0
-        )
+        batch = lax.dynamic_slice_in_dim(rows, index * width, width)
+        return put(values, read(batch), index * width, 0)
 
     return lax.fori_loop(0, (count + width - 1) // width, fill, jnp.zeros_like(rows[:, 0]))
 
@@ -151,7 +167,7 @@ def _fit(
     """The modes, their centres as positions, and whether a chain can start at each."""
     target, known = job.target, Mixture.empty(job.target, 10 * scale)
     assert known
-    rays = min(thorough_rays(target) // 32 + 2000 * (target.size < 4), _MOST_RAYS)
+    rays = min(thorough_rays(target), _MOST_RAYS)
     mixture = search(target, known, seed, rows, count, rays, _PATIENCE)
     centres = jax.vmap(functools.partial(job.kernel.value, target))(mixture.modes.centre)
     return mixture, centres, jnp.isfinite(lax.map(target.lp_inside, centres))
