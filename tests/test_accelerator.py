@@ -96,7 +96,7 @@ def test_sample_lowers_for_cuda(name, monkeypatch):
 
     monkeypatch.setattr(jax.stages.Traced, "lower", lower_for_cuda)
     monkeypatch.setattr(jax.stages.Lowered, "compile", lambda *arguments: None)
-    monkeypatch.setattr(Host, "run", stop)  # every program has been built by then
+    monkeypatch.setattr(Host, "for_all_modes", stop)  # every program has been built by then
     with pytest.raises(StopIteration):
         mc.sample(KEY, **JOBS[name], chains=4096, dtype=np.float32)
     assert len(texts) >= 2 and any("dot_general" in text for text in texts)
@@ -141,7 +141,7 @@ def test_steps_that_fill_up_a_block_leave_nothing_behind():
         jax.tree.map(np.testing.assert_allclose, unrolled, walk())
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_variates_that_are_made_in_bulk_are_the_same():
     kernel = mc.Gibbs(
         {
@@ -193,7 +193,7 @@ def test_the_flat_loop_gives_the_draws_of_the_nested_ones(kernel, monkeypatch, u
     jax.tree.map(functools.partial(np.testing.assert_allclose, atol=1e-6), flat, nested)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.filterwarnings("ignore::jaxmcmc.SamplingWarning")
 def test_the_flat_loop_does_not_depend_on_where_a_run_is_cut(unmapped):
     whole, short = (funnel_run(mc.Auto(), draws=draws)[0] for draws in (60, 7))
@@ -237,7 +237,7 @@ def test_diagnostics_on_the_device_are_those_of_the_host(compiling):
     assert compiled
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.filterwarnings("error::jaxmcmc.SamplingWarning")
 @pytest.mark.parametrize("name", ["NUTS", "RandomWalk"])
 def test_draws_are_right(name, expect):
@@ -246,7 +246,7 @@ def test_draws_are_right(name, expect):
     expect(x[..., None] * x[..., None, :], np.linalg.inv(PRECISION))
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.filterwarnings("error::jaxmcmc.SamplingWarning")
 def test_many_chains_are_right_with_a_low_rank_metric(expect):
     size = DENSE_LIMIT + 1

@@ -54,7 +54,7 @@ def test_a_wrong_conditional_is_refused_by_name(mistake, dtype, n):
     assert str(caught.value).count("Conditional for") == 1
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_rounding_raises_no_alarm(dtype):
     rng = np.random.default_rng(0)
@@ -94,8 +94,8 @@ def counts_model(dtype, key=KEY, **changes):
     return mc.sample(key, counts_joint, init, kernel, data=data, **settings)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
-@pytest.mark.slow
 def test_tiny_shapes_huge_shapes_and_integers_raise_no_alarm(dtype, expect):
     result = counts_model(dtype)
     assert not result.problems

@@ -23,10 +23,10 @@ def fit(size, scale=1.0, **settings):
     return mc.sample(KEY, logdensity, np.zeros(size), **settings)
 
 
-def test_threads_share_a_first_call_and_its_three_programs(compiling):
+def test_threads_share_a_first_call_and_its_four_programs(compiling):
     with compiling() as compiled, ThreadPoolExecutor(8) as pool:
         first, *others = pool.map(lambda _: fit(7, draws=50).draws, range(8))
-    assert sum("of_leaves" in each["fun_name"] for each in compiled) == 3
+    assert sum("of_leaves" in each["fun_name"] for each in compiled) == 4
     assert all(np.array_equal(first, each) for each in others)
 
 

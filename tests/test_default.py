@@ -224,7 +224,7 @@ def test_same_bits_twice_a_prefix_if_shorter_and_no_compiling_for_new_data(compi
     assert not np.any(other.draws == whole.draws)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_under_jit_and_vmap_in_float32_each_run_is_tuned_on_its_own(expect):
     means = np.array([0, 5e-6, -1e6, 100, 1e6])[:, None] * np.ones(3)
     sds = np.array([[1e-6, 1, 1e6], [1e-6] * 3, [1e6] * 3, [0.1, 1, 10], [0.01] * 3])

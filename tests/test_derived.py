@@ -168,7 +168,7 @@ def test_a_precision_that_is_not_positive_leaves_no_chain_stuck(expect):
     assert result.block_acceptance["x"].max() < 0.9
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_an_exact_family_without_a_proof_is_always_accepted():
     kernel = mc.Gibbs(
         {"rate": mc.Conjugate(dist.Gamma), "share": INFERRED, "weights": INFERRED, "x": INFERRED}

@@ -200,7 +200,7 @@ INEXACT = {
 }
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     "name", [pytest.param(name, marks=[pytest.mark.slow] * (name != "ghmc")) for name in EXACT]
 )

@@ -123,7 +123,7 @@ def test_nuts_beside_an_exact_block(expect):
     np.testing.assert_allclose(result.stats["lp"], logdensity(result.draws), atol=1e-12)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_mala_hmc_and_auto_as_blocks_that_depend_on_each_other(expect):
     def logdensity(p):
         a, b, c = p["a"] / 1e-3, p["b"] / 1e3, jnp.log(p["c"])

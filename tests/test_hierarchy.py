@@ -1,5 +1,7 @@
 """The map that removes funnels: that it finds them, is exact, and works through each interface."""
 
+import warnings
+
 import hierarchies
 import jax
 import jax.numpy as jnp
@@ -157,7 +159,7 @@ def test_ten_thousand_groups():
     assert abs(tau.mean() - exact[0]) < 4 * mc.diagnostics.mcse(tau) < 0.01
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_correlated_slopes_from_numpyro_agree_with_the_non_centred_model():
     rng = np.random.default_rng(0)
     group, x = rng.integers(15, size=90), rng.normal(1, 1, 90)
@@ -182,7 +184,7 @@ def test_correlated_slopes_from_numpyro_agree_with_the_non_centred_model():
     assert np.all(abs(np.subtract(*taus).mean(axis=(0, 1))) < 4 * error)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     "law", [stats.laplace.logpdf, lambda x, *rest: stats.t.logpdf(x, 4, *rest)]
 )
@@ -192,8 +194,8 @@ def test_heavy_tailed_priors(law, expect):
     expect(np.log(result.draws["s"]) ** 2, 1)
 
 
-@pytest.mark.slow
-def test_nested_counts_under_bind_with_borrowed_tuning_agree_with_the_plain_kernel():
+@pytest.mark.exhaustive
+def test_nested_counts_under_bind_with_borrowed_tuning_agree_with_the_plain_kernel(monkeypatch):
     y, init = np.arange(SIZE) % 5 + 8.0 * hierarchies.PARENT, hierarchies.draw_counts_prior(KEY)
     model = {"data": y, "constraints": {"s": POSITIVE}}
     tuning = take(mc.sample(KEY, hierarchies.counts, init, **model).state.tuning, 0)
@@ -208,7 +210,9 @@ def test_nested_counts_under_bind_with_borrowed_tuning_agree_with_the_plain_kern
             tuning=tuning
         )
         ours = np.log(jax.lax.scan(step, state, jax.random.split(KEY, 3000))[1][None, 100:])
-    plain = mc.sample(KEY, hierarchies.counts, init, mc.RandomWalk(), draws=2000, thin=200, **model)
+    monkeypatch.setattr("jaxmcmc.hmc.base.mapped", lambda target: target)
+    with warnings.catch_warnings(action="ignore"):  # it is slow in the neck
+        plain = mc.sample(KEY, hierarchies.counts, init, draws=20_000, **model)
     error = np.hypot(mc.diagnostics.mcse(ours), mc.diagnostics.mcse(np.log(plain.draws["s"])))
     assert np.all(abs(ours.mean((0, 1)) - np.log(plain.draws["s"]).mean((0, 1))) < 4 * error)
 

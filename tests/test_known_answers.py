@@ -273,7 +273,7 @@ def test_each_block_is_tuned_on_its_own(expect, expect_law):
     assert rates == pytest.approx({"a": 0.3, "b": 0.3, "k": 0.8}, abs=0.08)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_unequal_modes_in_five_dimensions(expect):
     def logdensity(x):
         narrow, wide = dist.Normal(-4, 0.7).log_prob(x).sum(), dist.Normal(4, 1).log_prob(x).sum()
@@ -286,7 +286,7 @@ def test_unequal_modes_in_five_dimensions(expect):
     assert abs(tempered.log_evidence) < 0.02 and abs(particles.log_evidence) < 0.02
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_million_chains_keep_their_law_under_kernels_without_a_gradient():
     """a ~ N(0, 1), b ~ N(a, 1), c ~ N(b, 1), on ~ Bernoulli(sigmoid(c)), k ~ Binomial(2, 1/2)."""
 

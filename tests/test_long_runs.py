@@ -111,7 +111,7 @@ def test_dying_in_any_write_loses_nothing(settings, path, save_often, monkeypatc
     assert loaded.problems == unbroken.problems
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_real_kills_in_warm_up_in_sampling_and_in_a_save(path, tmp_path):
     """Each life is a new process with its own hash seed, so the job's identity is tested too."""
     script = Path(__file__).with_name("killed_run.py")

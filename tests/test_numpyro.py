@@ -170,7 +170,7 @@ def test_handlers_leave_the_jacobian_alone(x64):
     assert jax.jit(posterior.logdensity)(position) == pytest.approx(count * logistic.logpdf(0.7))
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_scaled_and_masked_uniforms_stay_uniform(expect):
     for x in mc.from_numpyro(scaled_and_masked).sample(KEY, draws=2000).draws.values():
         expect((x - 0.5) ** 2, 1 / 12)
@@ -266,7 +266,7 @@ def test_the_default_kernel_starts_where_the_gradient_is_finite(tmp_path):
     np.testing.assert_array_equal(again.draws["x"], result.draws["x"])
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_large_correlation_matrix(expect):
     result = mc.from_numpyro(lambda: numpyro.sample("root", dist.LKJCholesky(40, 2.0))).sample(KEY)
     root = result.draws["root"]
@@ -422,8 +422,8 @@ OBSERVED = {
 }
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("model", OBSERVED)
-@pytest.mark.slow
 def test_the_posterior_is_numpyros(model, x64):
     peer = MCMC(NUTS(model), num_warmup=500, num_samples=5000, progress_bar=False)
     peer.run(KEY, y := jnp.asarray(OBSERVED[model]))

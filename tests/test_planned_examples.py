@@ -32,7 +32,7 @@ def test_change_point(example, expect):
         expect(draws[name], exact @ (shape / rate))
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_hierarchical_regression(example, capsys):
     model = example("hierarchical_regression")
     draws = model.fit(model.simulate()).draws

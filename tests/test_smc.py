@@ -62,7 +62,7 @@ def test_no_valid_weight_is_an_error():
         constrained(0, mixtures.mixture(np.eye(4, 3), [np.nan] * 4, [0.25] * 4))
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_tenfold_narrower_mode_in_six_dimensions():
     means = [[-20, 5, 10, -15, 0, 20], [15, -20, 5, 10, 25, -5]]
     data, proposal = mixtures.mixture(means, [2, 0.2], [0.3, 0.7]), mc.dist.Normal(np.zeros(6), 25)
@@ -77,7 +77,7 @@ def unlike_normals(x, data):
     return jax.nn.logsumexp(jnp.log(data["weights"]) + terms.sum(axis=1))
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("df", [5.0, 1e4])
 def test_modes_whose_tails_the_atlas_fits_badly(df):
     proposal, positive = mc.dist.Gamma(np.full(3, 2.0), 0.04), mc.constraints.positive
@@ -90,7 +90,7 @@ def test_modes_whose_tails_the_atlas_fits_badly(df):
         assert abs(result.log_evidence) < 4 * result.log_evidence_error < 0.1
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_error_is_honest_where_no_normal_fits():
     def bananas(x):
         return jnp.sum(norm.logpdf(x[:15]) + norm.logpdf(x[15:], x[:15] ** 2 / 2, 0.4))
@@ -138,7 +138,7 @@ def test_lighter_tails_are_right_and_raise_no_alarm(df, sd):
         assert abs(result.log_evidence) < 4 * result.log_evidence_error < 0.1
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_heavy_tailed_proposal_that_the_report_advises():
     proposal = mc.dist.StudentT(1.0, np.zeros(10), 3.0)
     with pytest.warns(mc.SamplingWarning):  # moves are slow in Cauchy tails, from any proposal
@@ -190,7 +190,7 @@ def counts(key, rate, reach=10):
     return mc.smc(key, poisson.logpmf, proposal, particles=500, **options)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_evidence_is_unbiased_over_a_batch_of_traced_runs():
     results = jax.jit(jax.vmap(counts, (0, None)))(jax.random.split(KEY, 49), 40.0)
     assert results.draws.dtype.kind == "i" and not results.problems

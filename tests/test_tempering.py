@@ -20,7 +20,7 @@ pytestmark = pytest.mark.filterwarnings("error::jaxmcmc.SamplingWarning")
 KEY = jax.random.key(0)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_example(expect, capsys):
     path = Path(__file__).parents[1] / "examples" / "separated_modes.py"
     results = runpy.run_path(path)["main"]()
@@ -44,8 +44,8 @@ def test_twenty_dimensions_from_either_mode(expect):
         assert np.ptp(result.swap_rates) < 0.2
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("seed", range(3))
-@pytest.mark.slow
 def test_scattered_modes_under_a_constraint(seed, expect):
     data = mixtures.scattered(seed)
     data["means"][:, 2] /= 4
@@ -60,7 +60,7 @@ def test_scattered_modes_under_a_constraint(seed, expect):
         start = result.state
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_batch_of_runs_in_float32(expect):
     data = mixtures.unequal_pair(5)
 
@@ -126,7 +126,7 @@ def slow_ladder(scale=0.1, rungs=12):
     return mc.Tempering(mc.RandomWalk(scale), reference=mc.dist.Normal(0, 10), rungs=rungs)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("kernel", "size", "options"),
     [
@@ -172,7 +172,7 @@ def test_replicas_are_carried_over(tmp_path):
     assert same.awaited == moved.awaited == 0 < other.awaited
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_print_save_and_checkpoint(tmp_path):
     def fit(draws, **options):
         data, kernel = mixtures.unequal_pair(2), mc.Tempering(mc.MALA(), rungs=6)

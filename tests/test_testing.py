@@ -78,7 +78,7 @@ CHECKS = {
 }
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("check", CHECKS)
 @pytest.mark.parametrize("name", RIGHT)
 def test_passes_a_right_kernel(check, name):

@@ -108,8 +108,12 @@ def make_job(
     constraints: PyTree,
     keep: Callable[[PyTree], PyTree] | None = None,
     dtype: np.dtype | None = None,
+    whole: bool = True,
 ) -> Job:
-    """Trace the user's functions for positions like `template`, whose floats set the dtype."""
+    """Trace the user's functions for positions like `template`, whose floats set the dtype.
+
+    `whole` is False for a kernel that only serves another sampler.
+    """
     target = bare_target(template, constraints, dtype)
     if isinstance(kernel, Default):
         target = as_declared(target, logdensity, data)
@@ -123,7 +127,8 @@ def make_job(
     for name, setting in named_leaves(kernel):
         if not isinstance(setting, int | float | np.generic | np.ndarray | jax.Array):
             raise TypeError(f"The kernel's field {name!r} is not a number. Declare it mc.static().")
-    kernel, target = kernel.as_sampler(target)
+    if whole:
+        kernel, target = kernel.as_sampler(target)
     kept = None if keep is None else stage(keep, target.template, name="keep")
     return Job(kernel, target, kept, behaviour_of(kernel, target))
 

@@ -102,7 +102,10 @@ def _block(terms: Terms, family: list[Term]) -> Block | None:
     # A matrix in the likelihood couples what the prior does not.
     coupled = not narrow or terms.in_products[support].all()
     if rescaled and coupled and 1 < len(support) <= MOST_DENSE:
-        return Block(support[:, None], "spectral", len(support) - 1, nodes, False)
+        scaled = tuple(
+            term.node for term in family if term.residual.scales
+        )  # the site has the rest
+        return Block(support[:, None], "spectral", len(support) - 1, scaled, False)
     if narrow:
         return Block(members, "banded", width, nodes, exact)
     return Block(members, "dense", width, nodes, exact) if len(members) <= MOST_DENSE else None

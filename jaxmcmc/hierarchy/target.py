@@ -67,7 +67,7 @@ class Hierarchical(Target):
 
     @property
     def hierarchy(self) -> Hierarchy:
-        return _hierarchy_of(self)
+        return hierarchy_of(self)
 
     @property
     def unmapped(self) -> Target:
@@ -143,7 +143,7 @@ class Hierarchical(Target):
 
 def mapped(target: Target) -> Target:
     """The target with a map, or as it is if it has no hierarchy."""
-    if not jax.sharding.get_abstract_mesh().empty or not _hierarchy_of(target).blocks:
+    if not jax.sharding.get_abstract_mesh().empty or not hierarchy_of(target).blocks:
         return target
     return Hierarchical(**vars(target))
 
@@ -197,7 +197,7 @@ def _evaluate(target: Hierarchical, z: jax.Array) -> MappedPoint:
     return point.replace(gradient=gradient)
 
 
-def _hierarchy_of(target: Target) -> Hierarchy:
+def hierarchy_of(target: Target) -> Hierarchy:
     bare = Target(**{name: x for name, x in vars(target).items() if name != "sites"})
     leaves, structure = jax.tree.flatten(bare)
     return _analysed(structure, tuple(map(np.shape, leaves)))

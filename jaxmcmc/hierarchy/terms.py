@@ -6,6 +6,7 @@ squares it, and the square reaches the log density through sums and products. A 
 map a poor one, but never inexact.
 """
 
+import functools
 import math
 from collections.abc import Container, Iterable
 from typing import NamedTuple
@@ -83,6 +84,11 @@ class Terms:
             if node in read:
                 mask[read[node]] = True
         return mask
+
+    @functools.cached_property
+    def periodic(self) -> np.ndarray:
+        """A mask of the coordinates that a sine or cosine reads."""
+        return self.coordinates([x for x in self._varying if x.name in ("sin", "cos")])
 
     def readers(self, nodes: Iterable[Node], coordinates: np.ndarray) -> list[Node]:
         """The last selections of these coordinates on the way to the nodes."""

@@ -66,8 +66,10 @@ class Findings(NamedTuple):
     """Whether that one is elsewhere than the mode that the starts lead to."""
 
 
-def look_for_modes(tools: Tools, starts: np.ndarray, sizes: list[int], generator: Any) -> Findings:
-    """`sizes` are the lengths of the position's leaves."""
+def look_for_modes(
+    tools: Tools, starts: np.ndarray, sizes: list[int], periodic: np.ndarray, generator: Any
+) -> Findings:
+    """`sizes` are the leaves' lengths. `periodic` marks the coordinates that a sine reads."""
     own = _settled(tools, starts, np.ones_like(starts))
     home = own.take([np.argmax(own.height)])
     if not np.isfinite(home.height[0]):
@@ -84,8 +86,10 @@ def look_for_modes(tools: Tools, starts: np.ndarray, sizes: list[int], generator
         if each is not best
         and (_matters(each, best) & (best is home or _apart(tools, each, best)))[0]
     ]
-    if rugged or (found and sum(sizes) <= _FEW_DIMENSIONS):
-        found.append(_scanned(tools, best, sizes))
+    if 0 < periodic.sum() <= _FEW_DIMENSIONS // 2:
+        found.append(_scanned(tools, best, starts[0], np.flatnonzero(periodic), sizes))
+    elif rugged or (found and len(periodic) <= _FEW_DIMENSIONS):
+        found.append(_scanned(tools, best, starts[0], np.arange(len(periodic)), sizes))
     rows = np.concatenate([best.centre, *found])
     cells = np.round((rows - best.centre) / (2 * _SPACING * best.scale))
     first = np.unique(cells, axis=0, return_index=True)[1]
@@ -112,21 +116,26 @@ def _settled(tools: Tools, rows: np.ndarray, scales: np.ndarray) -> Scouts:
     return scouts
 
 
-def _scanned(tools: Tools, home: Scouts, sizes: list[int]) -> np.ndarray:
-    """The highest peaks along the axes, through the best mode so far and its mirror images."""
+def _scanned(
+    tools: Tools, home: Scouts, start: np.ndarray, axes: np.ndarray, sizes: list[int]
+) -> np.ndarray:
+    """The highest peaks along some axes, through the start, the best mode and its mirror images."""
     offsets = _SPACING * (np.arange(_SCAN)[:, None] - _SCAN // 2)
+    centre, scale = home.centre[0], home.scale[0]
     for _ in range(_MOST_ROUNDS):
-        centre, scale = home.centre[0], home.scale[0]
-        origins = np.concatenate([centre[None], _mirrors(centre, scale, sizes)])
-        lines = origins[:, None, None] + offsets * np.diag(scale)[:, None]
-        along = tools.read(lines.reshape(-1, len(centre))).reshape(-1, _SCAN)
+        origins = np.vstack([centre, start, _mirrors(centre, scale, sizes)[: _FEW_DIMENSIONS + 2]])
+        lines = (origins[:, None, None] + offsets * np.diag(scale)[axes, None]).reshape(
+            -1, len(scale)
+        )
+        along = tools.read(lines).reshape(-1, _SCAN)
         is_peak = (along >= np.roll(along, 1, axis=1)) & (along > np.roll(along, -1, axis=1))
         heights = np.where(is_peak, along, -np.inf).ravel()
-        order = np.argsort(-heights)[: np.sum(heights > heights.max() - _SCANNED_DEPTH)]
-        peaks = lines.reshape(-1, len(centre))[order]
-        if not order.size or heights.max() < along[0, _SCAN // 2] + _VALLEY:
+        peaks = lines[np.argsort(-heights)[: np.sum(heights > heights.max() - _SCANNED_DEPTH)]]
+        if not len(peaks) or heights.max() < along[0, _SCAN // 2] + _VALLEY:
             break
-        home = _settled(tools, peaks[:1], home.scale / 10)
+        scout = _settled(tools, peaks[:1], scale[None] / 10)
+        stayed = scout.height[0] > heights.max() - _VALLEY - len(scale)
+        centre, scale = (scout.centre[0], scout.scale[0]) if stayed else (peaks[0], scale / 2)
     return peaks
 
 

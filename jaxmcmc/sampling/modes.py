@@ -15,6 +15,7 @@ from jaxmcmc.core.random import SEARCHING, Seed, chain_seeds
 from jaxmcmc.core.target import Point, Target
 from jaxmcmc.engine.job import Job
 from jaxmcmc.engine.prepare import Setup
+from jaxmcmc.hierarchy.target import hierarchy_of
 from jaxmcmc.hmc.auto import Auto
 from jaxmcmc.hmc.warmup.settings import SETTINGS
 from jaxmcmc.modes.kernel import Jumping
@@ -69,8 +70,9 @@ class Explorer:
         generator = np.random.default_rng([int(word[0]) for word in self._seeds])
         sizes = list(map(math.prod, self.target.free_shapes))
         tools = Tools(self._read, self._send, self._resume)
+        periodic = hierarchy_of(self.target).terms.periodic
         with np.errstate(all="ignore"):
-            return look_for_modes(tools, _spread_out(points.x), sizes, generator)
+            return look_for_modes(tools, _spread_out(points.x), sizes, periodic, generator)
 
     def point_of(self, scout: Scouts) -> Point:
         return self._structure.unflatten(scout.state[0])[0]

@@ -128,7 +128,9 @@ def smc(
         raise ValueError(f"particles must be at most {MAX_PROPOSALS:,}.")
 
     def stage(logdensity: Any, template: PyTree, data: PyTree, dtype: np.dtype) -> _Model:
-        job = make_job(logdensity, template, or_default(kernel), data, constraints, dtype=dtype)
+        job = make_job(
+            logdensity, template, or_default(kernel), data, constraints, dtype=dtype, whole=False
+        )
         if kernel is None and isinstance(job.kernel, Auto):
             return _Model(job.replace(kernel=PopulationHMC()), HMCTuner())
         return _Model(job, PopulationTuner())
