@@ -32,6 +32,9 @@ _SCAN, _SPACING = 4096, 4.0
 _SCANNED_DEPTH = 30.0
 """A peak of that scan that is lower than the highest by more than this is not fitted."""
 _MOST_ROUNDS, _SCOUT_ROUNDS = 5, 3
+_MANY_DIMENSIONS, _MISFIT = 12, 0.1
+"""With more, a curved ridge shows false valleys. So unless the mode is nearly normal, only a mirror
+image that is about as high is followed up."""
 _SEGMENT = np.linspace(0, 1, 8)[:, None]
 
 
@@ -163,6 +166,9 @@ def _leads(
     )
 
     along = along.reshape(radii.shape)
+    if size > _MANY_DIMENSIONS and not _is_nearly_normal(top - along, radii):
+        images = (mirrored > halfway + _VALLEY) & (mirrored > top - SETTINGS.negligible)
+        return mirrors[images][:_LIKELY_SCOUTS], False
     peaks = np.where(along > np.minimum.accumulate(along, axis=1) + _VALLEY, along, -np.inf)
     curvature = (top - along) / radii**2
     fall = np.where((curvature > 0) & (curvature[:, :1] > 0), curvature / curvature[:, :1], np.inf)
@@ -178,6 +184,13 @@ def _leads(
     rises = ((slopes[:, 1:] > 1) & (slopes[:, :-1] < 0)).sum(axis=1).reshape(2, -1).sum(axis=0)
     leads = np.concatenate([places[np.argsort(-heights)[:count]], slowest])
     return leads, bool(np.any(rises > 1))
+
+
+def _is_nearly_normal(falls: np.ndarray, radii: np.ndarray) -> bool:
+    """Whether most rays have the same second differences over two stretches near the mode."""
+    near = np.s_[:, [0, 3, 5]]
+    inner, outer = (np.diff(falls[near] / radii[near]) / np.diff(radii[near])).T
+    return bool(np.median(abs(outer / inner - 1)) < _MISFIT)
 
 
 def _mirrors(centre: np.ndarray, scale: np.ndarray, sizes: list[int]) -> np.ndarray:
