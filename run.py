@@ -2,6 +2,7 @@
 
 python3 run.py demo    both classic jobs, beside their exact answers; writes plots/
 python3 run.py test    the tests; further arguments go to pytest
+python3 run.py pymc    the tests of from_pymc. PyMC holds NumPy back, so run them last.
 python3 run.py lint    ruff and mypy
 """
 
@@ -22,6 +23,7 @@ TASKS = {
         ".[test]",
         [["-m", "pytest", "-n", "auto", "--maxprocesses", "8", "--dist", "loadfile"]],
     ),
+    "pymc": (".[test,pymc]", [["-m", "pytest", "tests/test_pymc.py"]]),
     "lint": (
         ".[lint]",
         [["-m", "ruff", "check"], ["-m", "ruff", "format", "--check"], ["-m", "mypy"]],

@@ -4,8 +4,10 @@ from jaxmcmc import constraints, diagnostics, dist, plots, targets, testing
 from jaxmcmc.core.state import State
 from jaxmcmc.core.struct import static
 from jaxmcmc.core.transition import Info, accept
+from jaxmcmc.ecosystem.blackbox import blackbox
 from jaxmcmc.ecosystem.blackjax import BlackJAX
 from jaxmcmc.ecosystem.numpyro import from_numpyro
+from jaxmcmc.ecosystem.pymc import from_pymc
 from jaxmcmc.engine.starts import per_chain
 from jaxmcmc.gibbs.conditionals import Conditional, Draw
 from jaxmcmc.gibbs.conjugate import Conjugate
@@ -18,6 +20,7 @@ from jaxmcmc.hmc.nuts import NUTS
 from jaxmcmc.importance.rejection import rejection
 from jaxmcmc.importance.sir import sir
 from jaxmcmc.kernels.base import Kernel
+from jaxmcmc.kernels.crank_nicolson import CrankNicolson
 from jaxmcmc.kernels.ensemble import Ensemble
 from jaxmcmc.kernels.metropolis import Independence, MetropolisHastings
 from jaxmcmc.kernels.slice import EllipticalSlice, Slice
@@ -39,6 +42,7 @@ __all__ = [
     "BlackJAX",
     "Conditional",
     "Conjugate",
+    "CrankNicolson",
     "Draw",
     "EllipticalSlice",
     "Ensemble",
@@ -57,10 +61,12 @@ __all__ = [
     "State",
     "Tempering",
     "accept",
+    "blackbox",
     "constraints",
     "diagnostics",
     "dist",
     "from_numpyro",
+    "from_pymc",
     "load",
     "per_chain",
     "plan",

@@ -106,3 +106,39 @@ def test_microcanonical(example, expect):
         constraints=mc.constraints.positive,
         chains=20_000,
     )
+
+
+@pytest.mark.slow
+def test_radon(example, tmp_path):
+    radon = example("radon")
+    trees, comparison, predicted = radon.main(tmp_path)
+    assert list(comparison.index) == ["partial", "complete"]
+    assert trees["partial"].posterior["level"].dims == ("chain", "draw", "county")
+    floor = trees["partial"].posterior["floor"]
+    assert abs(floor.mean() - radon.FLOOR) < 3.5 * floor.std()
+    assert_mean(predicted[..., 1] - predicted[..., 0] - floor.values, 0)
+    assert len(list(tmp_path.glob("*.png"))) == 2
+
+
+@pytest.mark.slow
+def test_an_ode_whose_failed_solves_reject_or_explain(example, expect):
+    ode = example("ode")
+    result = ode.main()
+    grid = np.linspace(0.5, 1.2, 2001)
+    curves = 1 / (1 + 19 * np.exp(-grid[:, None] * ode.TIMES))
+    weights = np.exp(-(((ode.Y - curves) / 0.05) ** 2).sum(axis=1) / 2 - grid)
+    expect(result.draws, grid @ weights / weights.sum())
+    with jax.enable_x64(True):
+        assert ode.logdensity(1e6, ode.Y) == -np.inf
+    with pytest.raises(Exception, match="maximum number of solver steps") as caught:
+        mc.sample(jax.random.key(0), lambda r: ode.solve(r, True).ys.sum(), 1e6, mc.RandomWalk(1))
+    assert "throw=False" in caught.value.__notes__[-1]
+
+
+@pytest.mark.slow
+def test_monte_carlo_em(example):
+    em = example("monte_carlo_em")
+    mean, sd = em.main()
+    # Each observation is normal with variance sd² + 1, so the maximum is known.
+    assert mean == pytest.approx(em.Y.mean(), abs=0.03)
+    assert sd == pytest.approx(np.sqrt(em.Y.var() - 1), abs=0.03)

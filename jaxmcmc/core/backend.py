@@ -63,6 +63,8 @@ class Cost(NamedTuple):
     ragged: bool
     in_step: bool
     """As for a kernel."""
+    blackbox: bool
+    """Whether the density runs in Python, which is then called once for all chains."""
 
 
 def cores() -> int:
@@ -98,9 +100,10 @@ def following(tree: Any) -> contextlib.AbstractContextManager[Any]:
 
 
 def better_device(cost: Cost, chains: int) -> jax.Device | None:
-    """The CPU, if the user has named no device, and an accelerator would mostly wait."""
+    """The CPU, if the user has named no device and an accelerator would mostly wait; or for a blackbox."""
     free = jax.default_device.value is None and jax.process_count() == 1
-    if on_cpu() or not free or chains * (cost.work + STEP_WORK) >= _SMALL_JOB:
+    small = not on_cpu() and free and chains * (cost.work + STEP_WORK) < _SMALL_JOB
+    if not small and not (cost.blackbox and (not on_cpu() or (free and jax.device_count() > 1))):
         return None
     allowed = jax.config.jax_platforms or "cpu"
     return jax.local_devices(backend="cpu")[0] if "cpu" in allowed else None
@@ -120,11 +123,14 @@ def exact_products() -> Iterator[None]:
 
 def is_light(cost: Cost, chains: int, times: int = 1) -> bool:
     """Whether a few steps of these chains, so many `times`, take a CPU less than Python's calls."""
-    return on_cpu() and chains <= 16 and times * chains * (cost.work + STEP_WORK) < 2**17
+    few = on_cpu() and chains <= 16 and not cost.blackbox
+    return few and times * chains * (cost.work + STEP_WORK) < 2**17
 
 
 def batch_width(cost: Cost, chains: int) -> int:
     """How many of these chains to step in one batch; 1 to take them one by one."""
+    if cost.blackbox:
+        return chains
     if not on_cpu():
         return min(chains, max(1, 2**27 // cost.largest))
     if not cost.in_step:
@@ -197,7 +203,7 @@ def variables_on_device(chains: int, draws: int) -> int:
 
 def group_width(cost: Cost, chains: int) -> int:
     """How many chains one call of a program steps. A CPU's threads share out these groups."""
-    if not on_cpu():
+    if cost.blackbox or not on_cpu():
         return chains
     # Up to 4 cores the groups are the same, and so is the rounding within them.
     batch = batch_width(cost, max(chains // 4, 16)) if chains >= 32 else 1
@@ -213,6 +219,8 @@ def compiler_options(cost: Cost, arrays: Sequence[Any], dtype: Any, level: int) 
         "xla_backend_optimization_level": level,
         "xla_llvm_disable_expensive_passes": True,  # they cost compiling and gain nothing here
     }
+    if cost.blackbox:  # operations then run in turn, and no thread need wake between two calls
+        options["xla_cpu_scheduler_type"] = "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"
     if not any(map(_is_tall_and_thin, arrays)):
         options["xla_cpu_prefer_vector_width"] = 512
     if cost.work < 2**18:  # handing small loops to other threads costs more than it saves

@@ -4,10 +4,14 @@ import contextlib
 import difflib
 import functools
 import inspect
+import itertools
+import re
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 
 from jaxmcmc.core.arrays import PyTree
 from jaxmcmc.core.frame import keep_order
@@ -42,7 +46,18 @@ _NOT_TRACEABLE = (
     jax.errors.TracerIntegerConversionError,
 )
 _SHAPES = "Numbers that set a shape or a loop's length belong in a closure, not in `data`."
+_BLACKBOX = " To keep the function as it is, in NumPy or SciPy, pass mc.blackbox(logdensity)."
 _LISTS = "A list or tuple stays one. For a vector, start from an array: jnp.array([0.0, 0.0])."
+
+_SOLVER = "EquinoxRuntimeError"
+_FAILED_SOLVE = (
+    "A sampler tries extreme parameters, and a solve that fails there must reject the proposal. "
+    "With Diffrax, pass throw=False, and return "
+    "jnp.where(solution.result == diffrax.RESULTS.successful, lp, -jnp.inf)."
+)
+
+_carried: dict[int, BaseException] = {}
+_numbers = itertools.count()
 
 # A phrase in the error of JAX or Python, and what it usually means.
 _CAUSES = {
@@ -73,9 +88,42 @@ def checked_call[**Arguments, Returned](
             raise TypeError(f"A random key, such as jax.random.key(0), comes first. {usage}")
         if args[1:] and args[1] is not None and not callable(args[1]):
             raise TypeError(f"logdensity must be a function, not {type(args[1]).__name__}. {usage}")
-        return sampler(*args, **kwargs)
+        with callback_errors():
+            return sampler(*args, **kwargs)
 
     return call
+
+
+def carrier_of(error: BaseException) -> RuntimeError:
+    """What a callback raises in its place. XLA passes on only an error's text."""
+    _carried[number := next(_numbers)] = error
+    text = "".join(traceback.format_exception(error))
+    return RuntimeError(f"jaxmcmc callback error {number}:\n{text}")
+
+
+@contextlib.contextmanager
+def callback_errors() -> Iterator[None]:
+    """Raise a callback's own error in place of XLA's report of it, and explain a solver's."""
+    try:
+        yield
+    except Exception as report:
+        number = re.search(r"jaxmcmc callback error (\d+)", str(report))
+        if error := _carried.pop(int(number[1]), None) if number else None:
+            raise error from error.__cause__
+        if "throw=False" not in str(getattr(report, "__notes__", "")) and re.search(
+            _SOLVER, str(report)
+        ):
+            report.add_note(_FAILED_SOLVE)
+        raise
+
+
+def shown(position: PyTree, exactly: bool = False) -> str:
+    """On one line, for a message."""
+    limits = (
+        {"threshold": 1000, "floatmode": "unique"} if exactly else {"threshold": 8, "precision": 6}
+    )
+    with np.printoptions(**limits):  # type: ignore[arg-type]
+        return " ".join(str(jax.tree.map(lambda x: x if x.ndim else x.item(), position)).split())
 
 
 def _keyword_hint(word: str, known: list[str]) -> str:
@@ -98,7 +146,7 @@ def explained(
         raise TypeError(
             f"JAX cannot trace {name}. Use jax.numpy in place of numpy, math and scipy, and "
             "jnp.where in place of `if` or a boolean mask. Pass NumPy arrays and pandas objects "
-            f"in `data`. {_SHAPES}\n\n{error}"
+            f"in `data`. {_SHAPES}{_BLACKBOX * (name == 'logdensity')}\n\n{error}"
         ) from error
     except (TypeError, ValueError, LookupError, AttributeError) as error:
         _check_signature(function, name, len(arguments), has_data)

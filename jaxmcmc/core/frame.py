@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from typing import Any
 
 import jax
-import jax.numpy as jnp
+
+from jaxmcmc.core.arrays import namespace
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -41,8 +42,9 @@ class Frame:
     def shape(self) -> tuple[int, int]:
         return len(self), len(self._columns)
 
-    def to_numpy(self) -> jax.Array:
-        return jnp.column_stack(list(self._columns.values()))
+    def to_numpy(self) -> Any:
+        columns = list(self._columns.values())
+        return namespace(columns).column_stack(columns)
 
     values = property(to_numpy)
 

@@ -28,7 +28,7 @@ MAX_STEPS = 2**30
 """Steps per chain in one phase of a run. Step numbers are int32, with room for a last block."""
 
 # Step numbers past any run, which keep derived seeds apart from the user's own `split(key)`.
-STARTING, WARMING, SAMPLING, CHECKING, SEARCHING = (np.uint32(0xA0000000 + n) for n in range(5))
+STARTING, WARMING, SAMPLING, CHECKING, SEARCHING, APPLYING = 0xA0000000 + np.arange(6, dtype="u4")
 
 _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 _SINE_SERIES = [(-1) ** n / math.factorial(2 * n + 1) for n in range(11)]

@@ -15,6 +15,7 @@ from jaxmcmc.constraints import Constraint
 from jaxmcmc.core.arrays import PyTree, is_float
 from jaxmcmc.core.names import path_name
 from jaxmcmc.core.struct import Struct, static
+from jaxmcmc.tracing.callbacks import BLACKBOX
 from jaxmcmc.tracing.conversions import own_views
 from jaxmcmc.tracing.staging import Staged, Trace, traces_in
 
@@ -108,6 +109,10 @@ class Target(Struct):
     def traces(self) -> list[Trace]:
         """What `evaluate` runs."""
         return traces_in(self)
+
+    @property
+    def is_blackbox(self) -> bool:
+        return self.density is not None and BLACKBOX in self.density.trace.primitives
 
     def position(self, value: PyTree) -> PyTree:
         """The whole position in which the moving leaves hold `value`."""

@@ -10,6 +10,7 @@ from jaxmcmc.dist.continuous import (
     StudentT,
     Uniform,
 )
+from jaxmcmc.dist.correlation import LKJCholesky
 from jaxmcmc.dist.discrete import Bernoulli, Categorical, Poisson
 
 __all__ = [
@@ -19,6 +20,7 @@ __all__ = [
     "Dirichlet",
     "Gamma",
     "InverseGamma",
+    "LKJCholesky",
     "MultivariateNormal",
     "Normal",
     "Poisson",

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+lazy import numpyro
 lazy from numpyro import distributions, handlers
 
 from jaxmcmc.constraints import Constraint
@@ -16,7 +17,9 @@ from jaxmcmc.ecosystem import supports
 from jaxmcmc.ecosystem.arguments import at_precision
 
 type Site = dict[str, Any]
-type Position = dict[str, Any]
+type Position = Mapping[str, Any]
+
+_STEP = "_scan_current_index"
 
 
 class Latent(NamedTuple):
@@ -35,6 +38,9 @@ class Sites:
         self._model, self._arguments = _refuse_subsampling(model), (args, kwargs)
         self.latent: dict[str, Latent] = {}
         self.dims: dict[str, list[str | None]] = {}
+        """The plate along each axis of the latent and deterministic sites."""
+        self.observed: dict[str, list[str | None]] = {}
+        """The same for the observed ones."""
         with precision(None):
             jax.eval_shape(self._survey, 0)
 
@@ -54,7 +60,37 @@ class Sites:
                 site["fn"] = _without_validation(site["fn"])
             return value
 
-        args, kwargs = at_precision(self._arguments)
+        return self._trace(substitute, key, self._arguments)
+
+    def simulate(self, key: jax.Array, draw: Position, arguments: Any = None) -> dict[str, Site]:
+        """A trace in which all that `draw` does not hold is drawn, the observed sites too."""
+
+        def substitute(site: Site) -> jax.Array | None:
+            if not is_random(site):
+                return None
+            name, given, step = site["name"], site["value"], site["infer"].get(_STEP)
+            if name in draw:
+                if (shape := shape_of(site)) != (value := entry(draw, site)).shape:
+                    raise ValueError(
+                        f"The latent site {name!r} was fitted with shape {value.shape}, and the new "
+                        f"arguments give it {shape}. Give new groups a site of their own."
+                    )
+                if supports.event_axes(site["fn"].support):
+                    site["fn"] = _without_validation(site["fn"])
+                # A scan that runs on past the fitted steps makes a forecast.
+                return value if step is None else _later(step >= len(draw[name]), site, value)
+            if site["is_observed"] and not site["kwargs"]["sample_shape"]:  # it may have no plate
+                batch = jnp.shape(given)[: jnp.ndim(given) - site["fn"].event_dim]
+                site["fn"] = site["fn"].expand(np.broadcast_shapes(batch, site["fn"].batch_shape))
+            value = drawn(site)
+            return value if given is None else value.astype(jnp.result_type(given, value))
+
+        return self._trace(substitute, key, arguments or self._arguments)
+
+    def _trace(
+        self, substitute: Callable[[Site], Any], key: Any, arguments: Any
+    ) -> dict[str, Site]:
+        args, kwargs = at_precision(arguments)
         seeded = handlers.seed(handlers.substitute(self._model, substitute_fn=substitute), key)
         return handlers.trace(seeded).get_trace(*args, **kwargs)
 
@@ -81,15 +117,15 @@ class Sites:
     def _survey(self, zero: jax.Array) -> None:
         """Every latent value is traced, so a bound that depends on one is traced too."""
         trace = self.run(lambda site: (jnp.full(shape_of(site), zero, dtype_of(site)), ()))
+        frames = [each for site in trace.values() for each in site.get("cond_indep_stack", ())]
         for name, site in trace.items():
             if site["type"] == "deterministic":
-                self.dims[name] = []
+                self.dims[name] = _likely_plates(site, frames)
+            elif is_random(site):
+                (self.observed if site["is_observed"] else self.dims)[name] = _plates(site)
             if not _is_latent(site):
                 continue
             support, shape = site["fn"].support, jnp.shape(site["value"])
-            batch = len(shape) - site["fn"].event_dim
-            plates = {batch + frame.dim: frame.name for frame in site["cond_indep_stack"]}
-            self.dims[name] = [plates.get(axis) for axis in range(batch)]
             self.latent[name] = Latent(
                 shape,
                 supports.translate(name, support),
@@ -108,7 +144,7 @@ def dtype_of(site: Site) -> np.dtype:
 
 def entry(arrays: Mapping[str, Any], site: Site) -> jax.Array:
     """The site's array, or inside a `scan` this step's row of it."""
-    step, array = site["infer"].get("_scan_current_index"), jnp.asarray(arrays[site["name"]])
+    step, array = site["infer"].get(_STEP), jnp.asarray(arrays[site["name"]])
     return array if step is None else array[step]
 
 
@@ -122,6 +158,38 @@ def log_prob(site: Site) -> jax.Array:
     if _is_latent(site) and fn.support.is_discrete:  # its bounds may depend on other sites
         terms = jnp.where(fn.support(value), terms, -jnp.inf)
     return terms
+
+
+def is_random(site: Site) -> bool:
+    """Whether it is a sample site, and no `factor`."""
+    return site["type"] == "sample" and not isinstance(_unmasked(site["fn"]), distributions.Unit)
+
+
+def drawn(site: Site) -> jax.Array:
+    return jnp.asarray(site["fn"].sample(numpyro.prng_key(), site["kwargs"]["sample_shape"]))
+
+
+def _later(is_later: jax.Array, site: Site, fitted: jax.Array) -> jax.Array:
+    return jnp.where(is_later, drawn(site).astype(fitted.dtype), fitted)
+
+
+def _plates(site: Site) -> list[str | None]:
+    """Along each batch axis; and then the names that ArviZ's convention gives the event's."""
+    batch = jnp.ndim(site["value"]) - site["fn"].event_dim
+    plates = {batch + frame.dim: frame.name for frame in site["cond_indep_stack"]}
+    return [*map(plates.get, range(batch)), *site["infer"].get("event_dims", ())]
+
+
+def _likely_plates(site: Site, frames: list[Any]) -> list[str | None]:
+    """For a deterministic site: the plate of each axis's size, if that leaves only one."""
+    shape, own = np.shape(site["value"]), site.get("cond_indep_stack", ())
+    found: list[str | None] = []
+    for axis, size in enumerate(shape):
+        around = [frame for frame in own if frame.size == size]
+        placed = [frame for frame in around if frame.dim == axis - len(shape)]
+        names = {x.name for x in placed or around or frames if x.size == size} - set(found)
+        found.append(names.pop() if len(names) == 1 else None)
+    return found
 
 
 def _is_latent(site: Site) -> bool:

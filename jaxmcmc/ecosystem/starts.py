@@ -8,15 +8,22 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-lazy import numpyro
 
 from jaxmcmc.core.arrays import select, take, zeros_of
 from jaxmcmc.core.target import split_leaves
 from jaxmcmc.ecosystem import supports
-from jaxmcmc.ecosystem.sites import Position, Site, Sites, dtype_of, entry, log_prob, shape_of
+from jaxmcmc.ecosystem.posterior import Values
+from jaxmcmc.ecosystem.sites import (
+    Position,
+    Site,
+    Sites,
+    drawn,
+    dtype_of,
+    entry,
+    log_prob,
+    shape_of,
+)
 from jaxmcmc.tracing.conversions import own_views
-
-type Values = Mapping[str, Any]
 
 
 class _Trial(NamedTuple):
@@ -54,7 +61,7 @@ def first_trial(sites: Sites, values: Values, key: jax.Array) -> Position:
     """A start that is quick to compile; NaN, for `mc.sample` to refuse, if it is not sound."""
     position = _propose(sites, values, key, _Trial())
     sound = _rank(sites, position) == _SOUND
-    return position | {n: jnp.where(sound, position[n], jnp.nan) for n in _continuous(sites)}
+    return dict(position) | {n: jnp.where(sound, position[n], jnp.nan) for n in _continuous(sites)}
 
 
 def search(sites: Sites, values: Values, key: jax.Array) -> Position:
@@ -146,7 +153,7 @@ def _uniform(sites: Sites, key: jax.Array, radius: Any) -> Position:
 
 def _prior_draw(site: Site) -> jax.Array:
     try:
-        return site["fn"].sample(numpyro.prng_key(), site["kwargs"]["sample_shape"])
+        return drawn(site)
     except NotImplementedError, ImportError:  # it is improper, or its sampler needs TensorFlow
         return site["fn"].support.feasible_like(jnp.zeros(shape_of(site)))
 
@@ -164,7 +171,7 @@ def _rank(sites: Sites, position: Position) -> jax.Array:
 def _with_gradient(sites: Sites, position: Position) -> tuple[jax.Array, Position]:
     continuous = {name: position[name] for name in _continuous(sites)}
     try:
-        return jax.value_and_grad(lambda x: sites.logdensity(position | x))(continuous)
+        return jax.value_and_grad(lambda x: sites.logdensity({**position, **x}))(continuous)
     except NotImplementedError, TypeError, ValueError:  # JAX cannot differentiate the model
         return sites.logdensity(position), {}
 

@@ -8,11 +8,16 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmcmc.core.arrays import PyTree, take
+from jaxmcmc.core.errors import shown
 from jaxmcmc.core.inputs import nan_in
 from jaxmcmc.core.struct import Struct
 from jaxmcmc.core.target import Point
 from jaxmcmc.engine.batching import over_chains
 from jaxmcmc.engine.job import Job
+
+
+class UnsoundStart(ValueError):
+    """A chain cannot start where it was told to."""
 
 
 class StartCheck(Struct):
@@ -74,7 +79,5 @@ def require_sound_starts(job: Job, check: StartCheck, positions: PyTree, data: P
             "the gradient of the log density is not finite there. Start elsewhere, or use a "
             "kernel that needs no gradient."
         )
-    with np.printoptions(threshold=8, precision=6):
-        shown = " ".join(str(jax.tree.map(lambda x: x if x.ndim else x.item(), position)).split())
     others = f" {bad.size} chains in all cannot start." if bad.size > 1 else ""
-    raise ValueError(f"Cannot start chain {bad[0]} at {shown[:200]}: {cause}{others}")
+    raise UnsoundStart(f"Cannot start chain {bad[0]} at {shown(position)[:200]}: {cause}{others}")

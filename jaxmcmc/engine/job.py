@@ -69,6 +69,7 @@ class Job(Struct):
             work=size + sum(trace.work for trace in traces),
             ragged=self.ragged,
             in_step=all(kernel.in_step or not kernel.ragged for kernel in self.kernels),
+            blackbox=self.target.is_blackbox,
         )
 
     @property

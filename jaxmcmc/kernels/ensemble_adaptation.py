@@ -13,6 +13,9 @@ from jaxmcmc.core.target import Point, Target
 from jaxmcmc.core.transition import Info, Tuner, WarmupSchedule, Window
 from jaxmcmc.kernels.walk_adaptation import WalkTuner, initial_tuning
 
+RECENT = 0.4
+"""The share of the warm-up so far that `renewed` keeps draws of: about 1 - exp(-1/2)."""
+
 
 class Archive(Struct):
     """What warm-up learns for `Ensemble`."""
@@ -71,15 +74,15 @@ class ArchiveTuner(Tuner):
         tried, taken = (jnp.sum(n, dtype=target.dtype) for n in (usual, usual & window.accepted))
         excess = (taken - tried * (0.234 + 0.2 / target.size)) / (tried + 10)
         gamma = jnp.clip(shared.gamma * jnp.exp(2 * excess), 0.01 / math.sqrt(target.size), 2)
-        places = _renewed(shared.places, x, window.done)
+        places = renewed(shared.places, x, window.done)
         return Archive(places, gamma, walk), scratch
 
     def finish(self, target: Target, shared: Archive) -> Archive:
         return shared.replace(walk=self.walker.finish(target, shared.walk))
 
 
-def _renewed(places: jax.Array, seen: jax.Array, done: jax.Array) -> jax.Array:
-    """Admit evenly spaced draws of a round, so many that only the last 40% of warm-up remains."""
+def renewed(places: jax.Array, seen: jax.Array, done: jax.Array) -> jax.Array:
+    """Admit evenly spaced draws of a round, so many that only the `RECENT` ones remain."""
     rows, rounds = seen.reshape(-1, seen.shape[-1]), done // seen.shape[1]
     new = jnp.minimum(-(-2 * len(places) // rounds), len(places))
     slots = jnp.arange(len(places), dtype=jnp.int32)

@@ -1,6 +1,5 @@
 """Pick the scalars of a result that a figure shows."""
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -8,11 +7,9 @@ import numpy as np
 
 from jaxmcmc.core.names import named_leaves
 from jaxmcmc.diagnostics.arrays import chain_array, constant
-from jaxmcmc.diagnostics.elements import Elements
+from jaxmcmc.diagnostics.elements import Elements, Names
 from jaxmcmc.plots.canvas import EVENTS
 from jaxmcmc.results.base import BaseResult
-
-type Names = str | Sequence[str] | None
 
 
 class Variable(NamedTuple):
@@ -34,11 +31,11 @@ def select(
         raise TypeError(f"plots take the result of a sampler, not {type(result).__name__}")
     if max_variables < 1:
         raise ValueError(f"max_variables must be at least 1, not {max_variables}")
-    draws, stats, earlier = result._as_chains("A plot")
+    draws, stats, earlier = result._one_run("A plot")._as_chains()
     if warmup and earlier is None:
         raise ValueError("this result has no warm-up draws; pass keep_warmup=True to sample")
     leaves = [(name, chain_array(x, f"the draws of {name!r}")) for name, x in named_leaves(draws)]
-    elements = Elements([(name, x.shape[2:]) for name, x in leaves])
+    elements = Elements([(name, x.shape[2:]) for name, x in leaves], result.axes.labels)
 
     if names is None:
         total = len(elements)
@@ -46,8 +43,7 @@ def select(
         fixed = np.hstack([[], *(np.ravel(constant(x)) for _, x in leaves)])
         numbers = sorted(np.lexsort([elements.offsets(), fixed])[:max_variables])
     else:
-        listed = [names] if isinstance(names, str) else names
-        numbers = list(dict.fromkeys(n for name in listed for n in elements.find(name).flat))
+        numbers = list(elements.select(names))
         total = len(numbers)
     if not total:
         raise ValueError("there are no variables to plot")

@@ -8,6 +8,7 @@ import numpy as np
 from jaxmcmc.core.arrays import PyTree
 from jaxmcmc.core.inputs import as_position
 from jaxmcmc.core.state import State
+from jaxmcmc.results.axes import Axes
 from jaxmcmc.results.base import Saved
 from jaxmcmc.results.particles import Particles
 from jaxmcmc.results.problems import Problem
@@ -47,4 +48,5 @@ def load(path: PathLike, *, like: PyTree = None) -> Result | Particles:
     internal: Any = values["internal"] if same_release else {"point": None, "tuning": None}
     tuning = jax.tree.map(for_each_chain, internal["tuning"])
     state = State(arranged(values["position"]), internal["point"], tuning, values["valid"])
-    return Result(draws, stats, state, None, warmup, facts["derived"], saved=saved)
+    axes = Axes.of(*facts.get("axes", ({}, {})))
+    return Result(draws, stats, state, None, warmup, facts["derived"], saved=saved, axes=axes)

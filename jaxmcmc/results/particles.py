@@ -8,10 +8,9 @@ import numpy as np
 
 from jaxmcmc.core.arrays import PyTree, take
 from jaxmcmc.core.struct import Struct
-from jaxmcmc.results.base import BaseResult
+from jaxmcmc.results.base import BaseResult, precision_of
 from jaxmcmc.results.problems import Problem, precision_problems
 from jaxmcmc.results.storage.contents import Contents
-from jaxmcmc.results.summary import Summary, summarize
 
 
 class Findings(Struct):
@@ -44,13 +43,19 @@ class Particles(BaseResult):
 
     has_chains: ClassVar[bool] = False
 
-    def summary(self) -> Summary:
-        """A table of means and quantiles, above the sampler's own figures."""
-        run = self._one_run("summary()")
-        return summarize(run.draws, chains=False, caption=run._caption)
+    def _summary_options(self) -> dict[str, Any]:
+        return {"caption": "" if self._batch_shape else self._caption}
 
-    def _as_chains(self, purpose: str) -> tuple[PyTree, dict[str, Any], PyTree]:
-        return take(self._one_run(purpose).draws, None), {}, None
+    def _as_chains(self) -> tuple[PyTree, dict[str, Any], PyTree]:
+        return (
+            jax.tree.map(lambda x: np.expand_dims(x, len(self._batch_shape)), self.draws),
+            {},
+            None,
+        )
+
+    @property
+    def _dtype(self) -> np.dtype:
+        return precision_of((self.draws, self.log_evidence))
 
     def _contents(self) -> Contents:
         caption = "" if self._batch_shape else self._caption

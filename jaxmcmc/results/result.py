@@ -7,10 +7,10 @@ import jax
 import numpy as np
 
 from jaxmcmc.core.arrays import PyTree, is_traced, namespace, take
-from jaxmcmc.core.names import named_leaves
+from jaxmcmc.core.names import named_leaves, split_run
 from jaxmcmc.core.state import State
 from jaxmcmc.core.struct import static
-from jaxmcmc.results.base import BaseResult, Saved, on_host
+from jaxmcmc.results.base import BaseResult, Saved, on_host, precision_of
 from jaxmcmc.results.problems import (
     Flags,
     Problem,
@@ -19,7 +19,6 @@ from jaxmcmc.results.problems import (
     mixing_problems,
 )
 from jaxmcmc.results.storage.contents import Contents
-from jaxmcmc.results.summary import Summary, summarize
 
 
 class Result(BaseResult):
@@ -75,18 +74,23 @@ class Result(BaseResult):
         endings = self.saved.problems if self.saved else filter(None, [self.shortfall])
         return any(problem.kind in ("interrupted", "unfinished") for problem in endings)
 
-    def summary(self) -> Summary:
-        """A table of means, quantiles and diagnostics."""
-        run = self._one_run("summary()")
-        if run.saved:
-            stuck = any(problem.kind == "constant" for problem in run.saved.problems)
+    def _summary_options(self) -> dict[str, Any]:
+        stuck = np.zeros(self._batch_shape, bool)
+        if self.saved:
+            for problem in self.saved.problems:
+                stuck[split_run(problem)[0]] |= problem.kind == "constant"
         else:
-            stuck = any(constant_problems(run.draws, run.state.position, run.flags))
-        return summarize(run.draws, excuse_constants=not stuck)
+            for index in np.ndindex(stuck.shape):
+                run = take(self, index)
+                stuck[index] = any(constant_problems(run.draws, run.state.position, run.flags))
+        return {"excuse_constants": ~stuck}
 
-    def _as_chains(self, purpose: str) -> tuple[PyTree, dict[str, Any], PyTree]:
-        run = self._one_run(purpose)
-        return run.draws, run.stats, run.warmup_draws
+    def _as_chains(self) -> tuple[PyTree, dict[str, Any], PyTree]:
+        return self.draws, self.stats, self.warmup_draws
+
+    @property
+    def _dtype(self) -> np.dtype:
+        return precision_of((self.stats.get("lp"), self.state.position))
 
     def _contents(self) -> Contents:
         state, blocks = self.state, self.block_acceptance

@@ -9,10 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from jaxmcmc.core.names import named_leaves
+from jaxmcmc.core.names import named_leaves, of_run, split_run
 from jaxmcmc.diagnostics import estimators
 from jaxmcmc.diagnostics.arrays import chain_array, constant, real_array
-from jaxmcmc.diagnostics.elements import Elements
+from jaxmcmc.diagnostics.elements import Elements, Names
+from jaxmcmc.results.axes import Axes
 
 ESTIMATES = ("mean", "sd", "5%", "50%", "95%")
 DIAGNOSTICS = ("mcse", "ess_bulk", "ess_tail", "rhat")
@@ -22,50 +23,78 @@ _OF_A_CONSTANT = {"sd": 0, "mcse": 0, "ess_bulk": np.nan, "ess_tail": np.nan, "r
 
 
 def summarize(
-    draws: Any, *, chains: bool = True, excuse_constants: bool = False, caption: str = ""
+    draws: Any,
+    names: Names = None,
+    *,
+    chains: bool = True,
+    excuse_constants: Any = False,
+    caption: str = "",
+    axes: Axes = Axes(),  # noqa: B008
+    batch: tuple[int, ...] = (),
 ) -> Summary:
-    """Summarise a pytree of arrays with leading (chain, draw) axes.
+    """Summarise a pytree of arrays with leading (chain, draw) axes, after those of any `batch`.
 
-    With `chains=False` the arrays have one leading axis, and the diagnostics are left out. A
-    constant variable fails them, unless `excuse_constants` says that it has nothing to explore.
+    With `chains=False` there is no chain axis, and the diagnostics are left out. A constant
+    variable fails them, unless `excuse_constants` says, for its run, that it has nothing to explore.
     """
     estimator = estimators.full_description if chains else estimators.description
-    shapes, tables, masks = [], [], []
+    runs, leaves = len(batch), []
     for name, leaf in named_leaves(draws):
         label = f"the draws of {name!r}"
-        x = chain_array(leaf if chains else real_array(np.atleast_1d(leaf), label)[None], label)
-        shapes.append((name, x.shape[2:]))
-        tables.append([np.ravel(column) for column in estimators.evaluate(estimator, x)])
-        masks.append(np.ravel(constant(x)) & (excuse_constants or not chains))
-    if not tables:
+        x = leaf if chains else np.expand_dims(real_array(np.atleast_1d(leaf), label), runs)
+        x = np.moveaxis(x, (runs, runs + 1), (0, 1)) if runs else x
+        leaves.append((name, chain_array(x, label)))
+    if not leaves:
         raise ValueError("there are no draws to summarise")
-    columns = dict(zip(ESTIMATES + DIAGNOSTICS, np.hstack(tables)))
-    fixed = np.hstack(masks)
+    elements = Elements([(name, x.shape[2 + runs :]) for name, x in leaves], axes.labels)
+    numbers, rows = elements.select(names), np.full(len(elements), -1)
+    rows[numbers] = np.arange(len(numbers))
+    titles = ESTIMATES + DIAGNOSTICS * chains
+    table = np.empty((len(titles), *batch, len(numbers)))
+    fixed = np.empty(table.shape[1:], bool)
+    for (_, x), own in zip(leaves, elements.by_leaf(rows)):
+        if (chosen := own >= 0).any():
+            x, own = (x, own) if chosen.all() else (x[..., chosen], own[chosen])
+            table[..., own], fixed[..., own] = estimators.evaluate(estimator, x), constant(x)
+    fixed &= np.expand_dims(np.logical_or(excuse_constants, not chains), -1)
+    columns = dict(zip(titles, table.reshape(len(titles), -1)))
     for column in columns.keys() & _OF_A_CONSTANT:
-        columns[column][fixed] = _OF_A_CONSTANT[column]
-    return Summary(Elements(shapes), columns, fixed, caption)
+        columns[column][fixed.ravel()] = _OF_A_CONSTANT[column]
+    return Summary(elements, numbers, rows, batch, columns, fixed.ravel(), caption)
 
 
 @dataclasses.dataclass(eq=False, repr=False)
 class Summary:
-    """Print it, or read `summary["beta"]["mean"]` for a leaf and `summary["beta[0]"]` for a row."""
+    """Print it, or read `summary["beta"]["mean"]` for a leaf and `summary["beta[0]"]` for a row.
+
+    For a batch of runs, those have the batch's axes first.
+    """
 
     _elements: Elements
+    _numbers: np.ndarray
+    """The element in each of a run's rows."""
+    _rows: np.ndarray
+    """The row of each element, or -1."""
+    _batch: tuple[int, ...]
     _columns: dict[str, np.ndarray]
     _fixed: np.ndarray
     """The rows that have nothing to explore."""
     _caption: str
 
     def __getitem__(self, name: str) -> dict[str, Any]:
+        run, name = split_run(name) if self._batch else ((), name)
         try:
-            rows = self._elements.find(name)
+            rows = self._rows[self._elements.find(name)]
         except ValueError as error:
             if name in self._columns:
                 raise KeyError(
                     f"{name!r} is a column. Name the variable first, or use summary.to_dict()."
                 ) from None
             raise KeyError(*error.args) from None
-        return {column: values[rows] for column, values in self._columns.items()}
+        if np.any(rows < 0):
+            raise KeyError(f"{name!r} is not among the names that this summary was given")
+        shape = (*self._batch, len(self._numbers))
+        return {title: x.reshape(shape)[run].take(rows, -1) for title, x in self._columns.items()}
 
     def __contains__(self, name: str) -> bool:
         try:
@@ -76,10 +105,14 @@ class Summary:
 
     def __iter__(self) -> Iterator[str]:
         """The names of the rows."""
-        return map(self._elements.name, range(len(self)))
+        return map(self._name, range(len(self)))
 
     def __len__(self) -> int:
-        return len(self._elements)
+        return len(self._fixed)
+
+    def _name(self, row: int) -> str:
+        *run, place = map(int, np.unravel_index(row, (*self._batch, len(self._numbers))))
+        return of_run(tuple(run), self._elements.name(self._numbers[place]))
 
     def to_dict(self) -> dict[str, dict[str, float]]:
         """`{column: {row: value}}`, which `pandas.DataFrame` accepts."""
@@ -125,7 +158,7 @@ class Summary:
                 table.append([GAP] + [""] * len(self._columns))
             if row < len(self):
                 values = {column: float(x[row]) for column, x in self._columns.items()}
-                table.append([self._elements.name(row), *_format_row(values, self._fixed[row])])
+                table.append([_one_line(self._name(row)), *_format_row(values, self._fixed[row])])
         if len(shown) == len(self):
             return table, ""
         worst = ", including the worst by R-hat and ESS" if "rhat" in self._columns else ""
@@ -147,7 +180,8 @@ class Summary:
             nan_first = np.argsort(scores, kind="stable")
             worst = nan_first[:, : max(1, max_rows // 10)].T.ravel().tolist()
         # Then the first rows of every leaf, so that a large leaf cannot crowd out a small one.
-        leading = np.argsort(self._elements.offsets(), kind="stable")[:max_rows].tolist()
+        offsets = np.resize(self._elements.offsets()[self._numbers], len(self))
+        leading = np.argsort(offsets, kind="stable")[:max_rows].tolist()
         return sorted(list(dict.fromkeys(worst + leading))[:max_rows])
 
 
@@ -183,6 +217,11 @@ def _to_precision(value: float, resolution: float) -> str:
 
 def _exponent(value: float) -> int:
     return math.floor(math.log10(abs(value) or math.ulp(0)))
+
+
+def _one_line(text: str) -> str:
+    """With line breaks and other control characters spelt out."""
+    return "".join(repr(x)[1:-1] if unicodedata.category(x) == "Cc" else x for x in text)
 
 
 def _width(text: str) -> int:

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 
 from jaxmcmc.core import backend
 from jaxmcmc.core.arrays import PyTree, template_of
+from jaxmcmc.core.errors import callback_errors
 from jaxmcmc.core.promotion import usual_promotion
 from jaxmcmc.engine.job import Job
 from jaxmcmc.sampling.devices import Layout, place
@@ -54,7 +55,8 @@ class Program:
         assert self._compiled
         if self._shardings:
             arguments = jax.tree.map(place, arguments, self._shardings)
-        output = self._compiled.result()(*arguments)
+        with callback_errors():  # so that Ctrl-C in a blackbox is one here too
+            output = self._compiled.result()(*arguments)
         return unpack(output) if self._packs else output
 
     @property

@@ -9,7 +9,11 @@ from jaxmcmc.engine.job import Default
 from jaxmcmc.gibbs.plan import make_plan
 from jaxmcmc.hmc.auto import Auto
 from jaxmcmc.kernels.base import Kernel
+from jaxmcmc.kernels.crank_nicolson import CrankNicolson
+from jaxmcmc.kernels.walk import RandomWalk
+from jaxmcmc.kernels.walk_adaptation import DENSE_LIMIT
 from jaxmcmc.modes.kernel import Jumping
+from jaxmcmc.tracing.gradient import why_no_gradient
 
 
 def or_default(kernel: Kernel | None, init: Any = None) -> Kernel | Default:
@@ -21,4 +25,8 @@ def or_default(kernel: Kernel | None, init: Any = None) -> Kernel | Default:
 
 
 def _choose(target: Target) -> Kernel:
-    return Auto() if all(is_float(leaf.dtype) for leaf in target.leaves) else make_plan(target)
+    if not all(is_float(leaf.dtype) for leaf in target.leaves):
+        return make_plan(target)
+    if target.is_blackbox and why_no_gradient(target):
+        return CrankNicolson() if target.size <= DENSE_LIMIT else RandomWalk()
+    return Auto()

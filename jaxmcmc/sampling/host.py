@@ -87,8 +87,10 @@ class Host:
                 if self.state.steps < schedule.thin:
                     raise
                 return self._interrupted(until_ess, diagnose)
-            except OSError as error:
+            except Exception as error:
                 if checkpoint:
+                    with contextlib.suppress(OSError):  # the file itself may be what has failed
+                        checkpoint.flush()
                     error.add_note(f"{checkpoint.path} still holds its last save.")
                 raise
             if checkpoint:
@@ -191,7 +193,13 @@ class Host:
         return finalize(self.job, record, None, False, Problem("unfinished", text)), state
 
     def _evaluate(self, probes: list[PyTree]) -> np.ndarray:
-        return np.stack([self.programs.begin(self.leaves, each)[1].lp for each in probes])
+        def lp(positions: PyTree) -> Any:
+            """A blackbox may raise where no chain has been, which must not cost the draws."""
+            with contextlib.suppress(*[Exception] * self.job.target.is_blackbox):
+                return np.asarray(self.programs.begin(self.leaves, positions)[1].lp)
+            return np.full(self.schedule.chains, np.nan, self.job.target.dtype)
+
+        return np.stack(list(map(lp, probes)))
 
     def _audit(self, tuning: PyTree, positions: PyTree) -> dict[str, Any]:
         if not self.auditor:

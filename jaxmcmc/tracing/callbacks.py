@@ -15,7 +15,10 @@ import numpy as np
 from jaxmcmc.tracing.jaxpr import Equation, Jaxpr, Values, evaluate
 from jaxmcmc.tracing.outline import outline
 
-CALLBACKS = frozenset({"pure_callback", "io_callback", "debug_callback"})
+ROUNDING = frozenset({"pure_callback", "io_callback", "debug_callback"})
+BLACKBOX = "buffer_callback"
+"""What `mc.blackbox` calls the host by. It reads XLA's buffers as they are."""
+CALLBACKS = ROUNDING | {BLACKBOX}
 
 
 def with_exact_callbacks(jaxpr: Jaxpr, arguments: Values) -> Values:
@@ -24,7 +27,7 @@ def with_exact_callbacks(jaxpr: Jaxpr, arguments: Values) -> Values:
 
 
 def _rule(equation: Equation, values: Values) -> Values:
-    if equation.name in CALLBACKS:
+    if equation.name in ROUNDING:
         return _call_in_words(equation, values)
     if equation.kind and _calls_back(equation):
         return equation.rebuild(values, with_exact_callbacks)
@@ -33,7 +36,7 @@ def _rule(equation: Equation, values: Values) -> Values:
 
 def _calls_back(equation: Equation) -> bool:
     alone = jax.make_jaxpr(lambda *values: equation.bind(values))(*equation.inputs)
-    return not CALLBACKS.isdisjoint(outline(alone).primitives)
+    return not ROUNDING.isdisjoint(outline(alone).primitives)
 
 
 def _call_in_words(equation: Equation, values: Values) -> Values:

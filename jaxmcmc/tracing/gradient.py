@@ -12,9 +12,8 @@ from jaxmcmc.core.target import Leaf, Target
 def why_no_gradient(target: Target) -> str | None:
     """JAX's reason, if it cannot differentiate the density with respect to the moving leaves."""
     leaves, structure = jax.tree.flatten(target.density)
-    return _try_gradient(
-        structure, tuple(template_of(leaves)), target.leaves, target.moving.indices
-    )
+    inputs = tuple(template_of(list(map(jax.typeof, leaves))))
+    return _try_gradient(structure, inputs, target.leaves, target.moving.indices)
 
 
 @functools.lru_cache(64)

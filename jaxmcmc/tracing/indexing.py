@@ -16,24 +16,29 @@ import numpy as np
 from jax import lax
 
 from jaxmcmc.constraints import Constraint, Integer, real
-from jaxmcmc.core.arrays import PyTree, is_float, is_traced
+from jaxmcmc.core.arrays import PyTree, is_float, is_traced, template_of
+from jaxmcmc.core.random import key_of
 from jaxmcmc.tracing.jaxpr import CALLS, Equation, Jaxpr, Values, evaluate, input_types
 from jaxmcmc.tracing.outline import runs_user_code
-from jaxmcmc.tracing.staging import Staged, Trace
+from jaxmcmc.tracing.staging import Staged, Trace, stage
 
+_LOOKUPS = ("gather", "dynamic_slice")
 _JITTERS = (1, 0.1, 1e-3)
 """Distances from the start, which may hide a read, as s = 0 does in s * a[g]. The larger ones
 reach further, and the smaller stay within the support."""
 
 
 def require_indices_in_range(
-    density: Staged, position: PyTree, constraints: Sequence[Constraint] = ()
+    density: Staged,
+    position: PyTree,
+    constraints: Sequence[Constraint] = (),
+    name: str = "logdensity",
 ) -> None:
     """Raise if the density depends on such a read. One that is masked is harmless.
 
     `position` is one position, and `constraints` has an entry for each of its leaves, or none.
     """
-    if density.trace.primitives.isdisjoint(("gather", "dynamic_slice")):
+    if density.trace.primitives.isdisjoint(_LOOKUPS):
         return
     if is_traced((density, position, constraints)) or not jax.sharding.get_abstract_mesh().empty:
         return
@@ -48,7 +53,21 @@ def require_indices_in_range(
             ranges[place] = _range_within(constraint, x.dtype)
         if not _is_cleared(density.trace, tuple(ranges)):
             for leaves in _with_integers_at_ends(start, constraints):
-                _require_at(density, leaves, constraints)
+                _require_at(density, leaves, constraints, name)
+
+
+def require_lookups_in_range(function: Staged, position: PyTree, name: str) -> None:
+    """The same for a function with any results, which may take a key before the position."""
+    keys = len(function.trace.inputs) - len(jax.tree.leaves(position))
+
+    def total(position: PyTree) -> jax.Array:
+        results = jax.tree.leaves(function(*[key_of((np.uint32(0),) * 2)] * keys, position))
+        return sum((jnp.nan_to_num(x, posinf=0, neginf=0).sum() for x in results), jnp.zeros(()))
+
+    if not function.trace.primitives.isdisjoint(_LOOKUPS):
+        require_indices_in_range(
+            stage(total, template_of(position), name=name), position, name=name
+        )
 
 
 def _is_lookup(equation: Equation) -> bool:
@@ -199,7 +218,9 @@ def _with_integers_at_ends(start: Values, constraints: Sequence[Constraint]) -> 
             yield [x if b is None else np.full_like(x, b) for x, b in zip(start, bounds)]
 
 
-def _require_at(density: Staged, start: Values, constraints: Sequence[Constraint]) -> None:
+def _require_at(
+    density: Staged, start: Values, constraints: Sequence[Constraint], name: str
+) -> None:
     # A jitter would break a constraint that ties elements together.
     loose = [is_float(x.dtype) and not c.event_axes for x, c in zip(start, constraints)]
     bounds = [each if free else real for each, free in zip(constraints, loose)]
@@ -214,7 +235,7 @@ def _require_at(density: Staged, start: Values, constraints: Sequence[Constraint
             return
         if np.isfinite(plain) and plain != np.asarray(_read(density, leaves, bounds, True)[0]):
             raise ValueError(
-                f"logdensity reads index {index} of an axis of length {length}, where JAX would "
+                f"{name} reads index {index} of an axis of length {length}, where JAX would "
                 "silently use the nearest element. Indices count from 0, and integer(low, high) "
                 "includes high. To clip on purpose, write x[jnp.clip(i, 0, len(x) - 1)]."
             )

@@ -22,7 +22,7 @@ from jaxmcmc.core.errors import explained
 from jaxmcmc.core.frame import keep_order, plain_dicts
 from jaxmcmc.core.promotion import usual_promotion
 from jaxmcmc.core.struct import Struct, static
-from jaxmcmc.tracing.callbacks import CALLBACKS, with_exact_callbacks
+from jaxmcmc.tracing.callbacks import ROUNDING, with_exact_callbacks
 from jaxmcmc.tracing.conversions import forget_conversions, is_copy, is_stale, own_views
 from jaxmcmc.tracing.jaxpr import Jaxpr, Source, evaluate, input_types, open_up, output_types
 from jaxmcmc.tracing.numbers import hoist
@@ -158,7 +158,7 @@ def stage(
 
     staged = _at_own_precision(trace_all_of_it)
     _require_repeatable(staged, trace_all_of_it, name, code)
-    if jax.enable_x64.value and not CALLBACKS.isdisjoint(staged.trace.primitives):
+    if jax.enable_x64.value and not ROUNDING.isdisjoint(staged.trace.primitives):
         staged = _with_exact_callbacks(staged)
     # As plain views, so that JAX's conversions do not outlive the trace.
     return staged.replace(constants=own_views(staged.constants))

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxmcmc.core.names import split_run
 from jaxmcmc.core.report import Reporter
 from jaxmcmc.core.struct import Struct, static
 
@@ -30,6 +31,12 @@ class Problem(str):
         problem = super().__new__(cls, message)
         problem.kind = kind
         return problem
+
+    @property
+    def run(self) -> int | tuple[int, ...] | None:
+        """In a batch of runs, the index of its run: a tuple if the batch has several axes."""
+        run, _ = split_run(self)
+        return run[0] if len(run) == 1 else run or None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Problem, (self.kind, str(self))
