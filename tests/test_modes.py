@@ -63,6 +63,15 @@ def test_a_density_with_a_loop_or_a_callback_is_not_searched(monkeypatch):
     assert not mc.sample(KEY, solved, 0.0).problems
 
 
+def test_run_reports_a_mode_that_it_misses_and_no_other():
+    def fit(far):
+        return mc.run(KEY, classic, 0.0, data=far)
+
+    result = jax.lax.map(fit, jnp.array([5.0, 10, -100, -47, 40, 66, 100]))
+    assert [p.run for p in result.problems if p.kind == "modes"] == [2, 3, 4, 5, 6]
+    assert not {0, 1} & {problem.run for problem in result.problems}
+
+
 def test_rare_jumps_are_reported():
     visited, draws = np.repeat([[0], [1]], 1000, axis=1), np.zeros((2, 1000))
     [problem] = mode_problems(draws, visited, np.array([0.5, 0.5]), False)
@@ -100,7 +109,7 @@ def test_a_tilted_ridge_from_the_light_mode(expect):
         wide = norm.logpdf((x - 10) @ turn, 0, np.r_[1e-3, 1e-3, np.ones(8)]).sum()
         return jnp.logaddexp(np.log(0.01) + norm.logpdf(x, 0, 1e-3).sum(), np.log(0.99) + wide)
 
-    for key in jax.random.split(KEY, 5):
+    for key in map(jax.random.key, range(15)):
         expect(mc.sample(key, ridge, np.zeros(10)).draws.mean(axis=-1) > 5, 0.99)
 
 

@@ -1,6 +1,7 @@
 """Frozen dataclasses that are pytrees and check their own values."""
 
 import dataclasses
+import operator
 from collections.abc import Iterator
 from typing import Any, Self, dataclass_transform
 
@@ -30,9 +31,11 @@ class Struct:
         fixed = [field.name for field in fields if field.metadata.get("static")]
         moving = [field.name for field in fields if field.name not in fixed]
         keys = [jax.tree_util.GetAttrKey(name) for name in moving]
+        read = operator.attrgetter(*moving, *fixed, "__class__", "__class__")  # always a tuple
 
-        def flatten(self: Any) -> tuple[list[Any], tuple[Any, ...]]:
-            return [getattr(self, n) for n in moving], tuple(getattr(self, n) for n in fixed)
+        def flatten(self: Any) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+            values = read(self)
+            return values[: len(moving)], values[len(moving) : -2]
 
         def flatten_with_keys(self: Any) -> tuple[list[Any], tuple[Any, ...]]:
             children, aux = flatten(self)

@@ -5,33 +5,26 @@ again, or falls too slowly, scouts go through the warm-up's burn-in. A scout has
 valley parts it from the known one, and its region may hold mass that matters.
 """
 
-import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxmcmc.hmc.warmup.settings import SETTINGS
+from jaxmcmc.modes.rays import FEW_DIMENSIONS, RAYS, VALLEY, directions_of, mirror_images, radii_of
 
 MOST_POINTS = 512
 """In one reading of the density. With the scouts, they add about a tenth to a short run."""
 
-_RADII, _RAYS = 20, 12
-_FAR_WIDTHS, _FAR_UNITS = 1000.0, 200.0
-"""How far the rays go: in widths of the known mode, or else in units."""
-_VALLEY = 3.0
-"""A dip in the log density that a chain would seldom cross."""
 _SCOUTS, _LIKELY_SCOUTS = 2, 6
 """From the highest peaks; the second counts those as high as a mode that matters."""
 _SLOW_FALL = 0.7
 """Of the curvature near the mode. Less than that far out suggests a wider mode."""
-_FEW_DIMENSIONS = 6
-"""Up to here rays go along the axes too. If one rises twice, or there is another mode, they are"""
 _SCAN, _SPACING = 4096, 4.0
-"""then scanned at so many points, this many widths apart."""
+"""If a ray along an axis rises twice, the axes are scanned at so many points, so many widths apart."""
 _SCANNED_DEPTH = 30.0
 """A peak of that scan that is lower than the highest by more than this is not fitted."""
-_MOST_ROUNDS, _SCOUT_ROUNDS = 5, 3
+_MOST_ROUNDS, _SCOUT_ROUNDS, _NEWTON_STEPS = 5, 3, 2
 _MANY_DIMENSIONS, _MISFIT = 12, 0.1
 """With more, a curved ridge shows false valleys. So unless the mode is nearly normal, only a mirror
 image that is about as high is followed up."""
@@ -80,6 +73,7 @@ def look_for_modes(
     leads, rugged = _leads(tools, home.centre[0], home.scale[0], sizes, generator)
     others = [own.take([i]) for i in np.flatnonzero(len(starts) > 1 and _apart(tools, own, home))]
     others += _arrivals(tools, leads, home) if len(leads) else []
+    others = [each if _matters(each, home)[0] else _polished(tools, each, home) for each in others]
 
     best = max([home, *others], key=lambda scout: scout.height[0])
     # Scouts may share a mode, and the valley is known only between each and home.
@@ -89,9 +83,9 @@ def look_for_modes(
         if each is not best
         and (_matters(each, best) & (best is home or _apart(tools, each, best)))[0]
     ]
-    if 0 < periodic.sum() <= _FEW_DIMENSIONS // 2:
+    if 0 < periodic.sum() <= FEW_DIMENSIONS // 2:
         found.append(_scanned(tools, best, starts[0], np.flatnonzero(periodic), sizes))
-    elif rugged or (found and len(periodic) <= _FEW_DIMENSIONS):
+    elif rugged or (found and len(periodic) <= FEW_DIMENSIONS):
         found.append(_scanned(tools, best, starts[0], np.arange(len(periodic)), sizes))
     rows = np.concatenate([best.centre, *found])
     cells = np.round((rows - best.centre) / (2 * _SPACING * best.scale))
@@ -112,6 +106,31 @@ def _arrivals(tools: Tools, leads: np.ndarray, home: Scouts) -> list[Scouts]:
     return arrived
 
 
+def _polished(tools: Tools, scout: Scouts, home: Scouts) -> Scouts:
+    """After Newton's steps by finite differences, since burn-in is slow along a tilted ridge."""
+    centre, size = scout.centre[0], len(scout.centre[0])
+    first, second = np.triu_indices(size)
+    if 1 + size + len(first) > MOST_POINTS:
+        return scout
+    steps = np.diag(scout.scale[0])
+    offsets = np.vstack([0 * centre, steps, steps[first] + steps[second]])
+    for _ in range(_NEWTON_STEPS):
+        here, once, twice = np.split(tools.read(centre + offsets), [1, 1 + size])
+        hessian = np.zeros((size, size))
+        hessian[second, first] = twice - once[first] - once[second] + here
+        if not np.isfinite(hessian).all():
+            return scout
+        values, vectors = np.linalg.eigh(hessian)
+        slope = once - here - np.diag(hessian) / 2
+        line = centre + _SEGMENT * (vectors @ (slope @ vectors / abs(values)) @ steps)
+        heights = tools.read(line)
+        centre = line[heights.argmax()]
+    peak = scout._replace(centre=centre[None], height=heights.max(keepdims=True) - size / 2)
+    # Only at the top of a nearly normal mode does the height say how much mass is there.
+    settled = heights.max() - heights[0] < VALLEY
+    return peak if settled and _apart(tools, peak, home)[0] else scout
+
+
 def _settled(tools: Tools, rows: np.ndarray, scales: np.ndarray) -> Scouts:
     scouts = tools.send(rows, scales)
     for _ in range(_MOST_ROUNDS - 1):
@@ -126,7 +145,7 @@ def _scanned(
     offsets = _SPACING * (np.arange(_SCAN)[:, None] - _SCAN // 2)
     centre, scale = home.centre[0], home.scale[0]
     for _ in range(_MOST_ROUNDS):
-        origins = np.vstack([centre, start, _mirrors(centre, scale, sizes)[: _FEW_DIMENSIONS + 2]])
+        origins = np.vstack([centre, start, _mirrors(centre, scale, sizes)[: FEW_DIMENSIONS + 2]])
         lines = (origins[:, None, None] + offsets * np.diag(scale)[axes, None]).reshape(
             -1, len(scale)
         )
@@ -134,10 +153,10 @@ def _scanned(
         is_peak = (along >= np.roll(along, 1, axis=1)) & (along > np.roll(along, -1, axis=1))
         heights = np.where(is_peak, along, -np.inf).ravel()
         peaks = lines[np.argsort(-heights)[: np.sum(heights > heights.max() - _SCANNED_DEPTH)]]
-        if not len(peaks) or heights.max() < along[0, _SCAN // 2] + _VALLEY:
+        if not len(peaks) or heights.max() < along[0, _SCAN // 2] + VALLEY:
             break
         scout = _settled(tools, peaks[:1], scale[None] / 10)
-        stayed = scout.height[0] > heights.max() - _VALLEY - len(scale)
+        stayed = scout.height[0] > heights.max() - VALLEY - len(scale)
         centre, scale = (scout.centre[0], scout.scale[0]) if stayed else (peaks[0], scale / 2)
     return peaks
 
@@ -147,17 +166,8 @@ def _leads(
 ) -> tuple[np.ndarray, bool]:
     """Where to send scouts, and whether the density is rugged."""
     size = len(centre)
-    directions = generator.normal(size=(_RAYS, size))
-    directions[::2] *= scale
-    directions[:2] = [[1], [-1]]
-    if size <= _FEW_DIMENSIONS:
-        directions = np.concatenate([directions, np.eye(size), -np.eye(size)])
-    each = np.arange(len(directions))
-    width = 1 / np.linalg.norm(directions / scale, axis=1, keepdims=True)
-    near = (2 + math.sqrt(size)) * width
-    far = np.maximum(_FAR_WIDTHS * width, _FAR_UNITS / abs(directions).max(axis=1, keepdims=True))
-    shares = (np.arange(_RADII) + generator.random((len(each), 1))) / _RADII
-    radii = near * (far / near) ** shares
+    directions = directions_of(scale, generator)
+    radii, each = radii_of(directions, scale, generator), np.arange(len(directions))
     rays = centre + radii[..., None] * directions[:, None]
     mirrors = _mirrors(centre, scale, sizes)[: (MOST_POINTS - 1 - radii.size) // 2]
     rows = [centre[None], rays.reshape(-1, size), mirrors, (centre + mirrors) / 2]
@@ -167,20 +177,17 @@ def _leads(
 
     along = along.reshape(radii.shape)
     if size > _MANY_DIMENSIONS and not _is_nearly_normal(top - along, radii):
-        images = (mirrored > halfway + _VALLEY) & (mirrored > top - SETTINGS.negligible)
+        images = (mirrored > halfway + VALLEY) & (mirrored > top - SETTINGS.negligible)
         return mirrors[images][:_LIKELY_SCOUTS], False
-    peaks = np.where(along > np.minimum.accumulate(along, axis=1) + _VALLEY, along, -np.inf)
+    peaks = np.where(along > np.minimum.accumulate(along, axis=1) + VALLEY, along, -np.inf)
     curvature = (top - along) / radii**2
     fall = np.where((curvature > 0) & (curvature[:, :1] > 0), curvature / curvature[:, :1], np.inf)
-    fall = np.where(fall > 0, fall, np.inf)
     places = np.concatenate([rays[each, peaks.argmax(axis=1)], mirrors])
-    heights = np.append(
-        peaks.max(axis=1), np.where(mirrored > halfway + _VALLEY, mirrored, -np.inf)
-    )
+    heights = np.append(peaks.max(axis=1), np.where(mirrored > halfway + VALLEY, mirrored, -np.inf))
     likely = np.sum(heights > top - SETTINGS.negligible - size)
     count = min(np.clip(likely, _SCOUTS, _LIKELY_SCOUTS), np.sum(heights > -np.inf))
     slowest = rays.reshape(-1, size)[[fall.argmin()] * int(fall.min() < _SLOW_FALL)]
-    slopes = np.diff(along[_RAYS:], prepend=top[0])
+    slopes = np.diff(along[RAYS:], prepend=top[0])
     rises = ((slopes[:, 1:] > 1) & (slopes[:, :-1] < 0)).sum(axis=1).reshape(2, -1).sum(axis=0)
     leads = np.concatenate([places[np.argsort(-heights)[:count]], slowest])
     return leads, bool(np.any(rises > 1))
@@ -194,24 +201,14 @@ def _is_nearly_normal(falls: np.ndarray, radii: np.ndarray) -> bool:
 
 
 def _mirrors(centre: np.ndarray, scale: np.ndarray, sizes: list[int]) -> np.ndarray:
-    """With the signs of all, of one leaf or of one coordinate changed; and with labels swapped."""
-    size, leaf = len(centre), np.repeat(np.arange(len(sizes)), sizes)
-    single = np.argsort(-abs(centre) / scale)[:MOST_POINTS, None] == np.arange(size)
-    vectors = np.flatnonzero(np.greater(sizes, 1))
-    flips = np.concatenate([np.ones((1, size), bool), leaf == vectors[:, None], single])
-    pieces = np.split(centre, np.cumsum(sizes)[:-1])
-    swaps = [
-        np.concatenate([piece[::-1] if len(piece) == length else piece for piece in pieces])
-        for length in sorted(set(sizes) - {0, 1})
-    ]
-    images = np.concatenate([np.reshape(swaps, (-1, size)), np.where(flips, -centre, centre)])
+    images = mirror_images(centre, scale, sizes)
     return images[(abs(images - centre) > 4 * scale).any(axis=1)]
 
 
 def _apart(tools: Tools, scouts: Scouts, home: Scouts) -> np.ndarray:
     lines = home.centre + _SEGMENT * (scouts.centre - home.centre)[:, None]
     along = tools.read(lines.reshape(-1, lines.shape[-1])).reshape(len(lines), -1)
-    return along.min(axis=1) < np.minimum(along[:, 0], along[:, -1]) - _VALLEY
+    return along.min(axis=1) < np.minimum(along[:, 0], along[:, -1]) - VALLEY
 
 
 def _matters(scouts: Scouts, home: Scouts) -> np.ndarray:

@@ -14,6 +14,7 @@ from jaxmcmc.importance.batches import batch_width
 from jaxmcmc.importance.weights import usable
 from jaxmcmc.modes.laplace import MOST_STEPS, fit_mode
 from jaxmcmc.modes.mixture import MOST_MODES, MOST_TAIL, Mixture, Mode
+from jaxmcmc.modes.rays import FAR_UNITS, FAR_WIDTHS
 from jaxmcmc.tracing.batching import in_batches
 
 _RAYS = (2_000, 4_000, 25_000, 200_000, 1_400_000, 10**7)
@@ -28,8 +29,6 @@ _SHORT_SCAN = 12
 """In batches of rays."""
 _MOST_WORK = 2**35
 """A few seconds' worth of numbers."""
-_FAR_WIDTHS, _FAR_UNITS = 1000.0, 200.0
-"""How far the longest rays go: in widths of their mode, or else in units."""
 _FAINT, _STRONG = 0.03, 0.25
 """Values of `_excess`: the least that is worth a fit, and the most that counts as explained."""
 _NARROWING = 50
@@ -158,7 +157,7 @@ def _scan_rays(
         step = jnp.where(number & 3 == 0, origin.metric.unwhiten(normals), aimed)
         unit, length = lax.rsqrt(origin.metric.whitened_square(step)), jnp.linalg.norm(step)
         near, far = (2 + size**0.5) * unit, 3 * jnp.linalg.norm(aimed) / length
-        beyond = jnp.maximum(_FAR_WIDTHS * unit, _FAR_UNITS / length)
+        beyond = jnp.maximum(FAR_WIDTHS * unit, FAR_UNITS / length)
         far = jnp.maximum(far, jnp.where(number & 7 < 2, beyond, 4 * near))
         shares = (jnp.arange(_RADII, dtype=dtype) + (number >> 3 & 7).astype(dtype) / 8) / _RADII
         return step, lax.optimization_barrier(near * jnp.exp(shares * jnp.log(far / near)))

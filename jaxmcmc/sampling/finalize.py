@@ -36,6 +36,7 @@ class Checks(NamedTuple):
     evaluate: Evaluate
     conditional_errors: dict[str, Any]
     valid_settings: Any
+    missed_mode: Any = None
 
 
 def finalize(
@@ -60,7 +61,7 @@ def finalize(
         start=record.starts if derived and chains == 1 else None,
     )
     if checks:
-        flags = flags.replace(valid_settings=checks.valid_settings)
+        flags = flags.replace(valid_settings=checks.valid_settings, missed_mode=checks.missed_mode)
     if checks and job.uses_density:
         # Under a trace, it is not known yet whether any chain is outlying.
         valleys = diagnose and chains >= MANY_CHAINS and (is_traced(draws) or bool(outlying(draws)))

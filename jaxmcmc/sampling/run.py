@@ -24,10 +24,12 @@ from jaxmcmc.engine.schedule import Schedule
 from jaxmcmc.engine.warmup import warm_up
 from jaxmcmc.gibbs.audit import audit, has_conditionals
 from jaxmcmc.kernels.base import Kernel
+from jaxmcmc.modes.probe import sees_another_mode
 from jaxmcmc.results.result import Result
 from jaxmcmc.sampling.default import or_default
 from jaxmcmc.sampling.derivatives import refuse_derivatives
 from jaxmcmc.sampling.finalize import Checks, Record, finalize
+from jaxmcmc.sampling.modes import searches
 from jaxmcmc.tracing.sharding import shardwise
 
 
@@ -57,14 +59,15 @@ def run(
         return make_job(logdensity, template, or_default(kernel, init), data, constraints, keep)
 
     with following((key, init, data)):
-        _, job, starts, schedule = prepare(seed, job_for, init, chains, draws, thin, warmup)
+        _, job, starts, schedule = setup = prepare(seed, job_for, init, chains, draws, thin, warmup)
         schedule.require_countable()
         inputs = job, starts.positions, starts.tuning, starts.earlier
         job, positions, tuning, earlier = jax.tree.map(_stopped, inputs)
         points, check = _begin(job, positions, earlier, tuning)
         if not is_traced(check):
             require_sound_starts(job, check, starts.positions, data)
-        return refuse_derivatives(_run(job, schedule, seed, points, check, tuning), inputs)
+        result = _run(job, schedule, searches(setup), seed, points, check, tuning)
+        return refuse_derivatives(result, inputs)
 
 
 def _stopped(x: Any) -> Any:
@@ -74,10 +77,16 @@ def _stopped(x: Any) -> Any:
 _begin = jax.jit(shardwise(begin_chains))
 
 
-@functools.partial(jax.jit, static_argnums=1)
+@functools.partial(jax.jit, static_argnums=(1, 2))
 @shardwise
 def _run(
-    job: Job, schedule: Schedule, seed: Seed, points: PyTree, check: StartCheck, tuning: PyTree
+    job: Job,
+    schedule: Schedule,
+    search: bool,
+    seed: Seed,
+    points: PyTree,
+    check: StartCheck,
+    tuning: PyTree,
 ) -> Result:
     kernel, target, chains = job.kernel, job.target, schedule.chains
     starts = over_chains(job, job.position)(points.unmapped) if chains == 1 else None
@@ -101,4 +110,11 @@ def _run(
         errors = audit(kernel, target, tuning, *first)
     state = State.of_chains(positions, points, tuning, check.sound)
     record = Record(draws, stats, None, state, tally, schedule.steps, starts)
-    return finalize(job, record, Checks(evaluate, errors, is_valid(job)))
+    missed = None
+    if search:
+        centre, sd = (
+            tuning.proposal.centre,
+            tuning.proposal.spread * jnp.sqrt(tuning.metric.variances),
+        )
+        missed = sees_another_mode(target, centre, sd, points.logdensity.mean())
+    return finalize(job, record, Checks(evaluate, errors, is_valid(job), missed))

@@ -61,6 +61,8 @@ class Flags(Struct):
     """For each chain, the number of a leaf at whose edge the mass is infinite, or -1."""
     valley: Any = None
     """For each chain, whether the density dips between it and the other chains."""
+    missed_mode: Any = None
+    """Whether `run` saw another mode, which it cannot jump to."""
     stuck: dict[str, Any] | None = None
     """By integer leaf, the elements that never moved, although other values are plausible."""
     settled: dict[str, Any] | None = None

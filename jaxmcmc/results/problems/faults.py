@@ -77,6 +77,12 @@ def find_problems(
 
     if diagnose and "mode" in stats and (modes := flags.reporter.modes(take(state.tuning, 0))):
         yield from mode_problems(draws, stats["mode"], *modes)
+    if flags.missed_mode:
+        yield Problem(
+            "modes",
+            "The density has another mode, which the draws miss, since mc.run cannot add jumps. Use "
+            "mc.sample, which does; or mc.Tempering(); or mc.Auto(search=False) to stay in one mode.",
+        )
 
     nan_gradients = _total(flags, "nan_gradient")
     mixing: list[Problem] = []
