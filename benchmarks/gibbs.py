@@ -149,7 +149,9 @@ def race(name):
         runs["defaults"] = ours(model, model.logdensity, None, model.data, model.draws, None)
     if model.summed:
         reals = model._replace(init=scored(model.init), constraints=scored(model.constraints))
-        runs["by hand"] = ours(reals, model.summed, None, model.data, model.draws, None)
+        runs["by hand"] = ours(
+            reals, model.summed, mc.Auto(search=False), model.data, model.draws, None
+        )
     if model.written:
         given = {"data": model.data, "constraints": model.constraints}
         plan = mc.plan(model.logdensity, model.init, **given, sum_out=False)

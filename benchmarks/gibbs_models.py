@@ -201,7 +201,8 @@ def change_point(years=112):
     def model(data):
         early, late = (numpyro.sample(name, nd.Gamma(1, 1)) for name in ("early", "late"))
         change = numpyro.sample("change", nd.Categorical(logits=jnp.zeros(years)))
-        numpyro.sample("y", nd.Poisson(rates(early, late, change)), obs=data["y"])
+        with numpyro.plate("years", years):
+            numpyro.sample("y", nd.Poisson(rates(early, late, change)), obs=data["y"])
 
     return Model(
         logdensity,

@@ -43,6 +43,16 @@ class Point(Struct):
         return self.x
 
 
+class MappedPoint(Point):
+    """`x` is in a map's coordinates, and the gradient and the Jacobian are for those."""
+
+    place: Any = None
+
+    @property
+    def unmapped(self) -> Any:
+        return self.place
+
+
 class Leaf(NamedTuple):
     name: str
     shape: tuple[int, ...]
@@ -109,6 +119,11 @@ class Target(Struct):
     def traces(self) -> list[Trace]:
         """What `evaluate` runs."""
         return traces_in(self)
+
+    @property
+    def plain(self) -> Target:
+        """Without whatever coordinates a subclass gives it."""
+        return Target(**{name: vars(self)[name] for name in vars(Target)["__dataclass_fields__"]})
 
     @property
     def is_blackbox(self) -> bool:

@@ -54,8 +54,7 @@ def make_schedule(
 def longest_round(job: Job, chains: int) -> int:
     """The tuner's choice, unless the chains would then see too much to hold."""
     length = job.tuner.round_length(job.target) if job.tuner else 1
-    if isinstance(
-        job.tuner, MoveTuner
-    ):  # where pooling costs more than the steps, do it less often
+    # Where pooling costs more than the steps, do it less often.
+    if isinstance(job.tuner, MoveTuner):
         length *= 4 if is_light(job.cost, chains, 16) else 2 if is_light(job.cost, chains) else 1
     return min(length, max(4, _WINDOW_NUMBERS // (chains * job.target.size)))

@@ -12,16 +12,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmcmc.core.arrays import PyTree, default_int, is_float, template_of
+from jaxmcmc.core.arrays import PyTree, cond, default_int, is_float, template_of
 from jaxmcmc.core.random import Seed, Stream, stream_in_loop
 from jaxmcmc.core.report import Reporter
 from jaxmcmc.core.struct import static
-from jaxmcmc.core.target import Part, Point, Target
+from jaxmcmc.core.target import MappedPoint, Part, Point, Target
 from jaxmcmc.core.transition import Info, Transition, Tuner
 from jaxmcmc.dist.variates import choose
 from jaxmcmc.gibbs.discrete import bounds_of, count_values
 from jaxmcmc.gibbs.proofs.proof import prove
-from jaxmcmc.hierarchy.target import MappedPoint
 from jaxmcmc.hmc.auto import Auto
 from jaxmcmc.hmc.auto_tuning import AutoTuner, AutoTuning
 from jaxmcmc.hmc.base import GradientReporter
@@ -31,6 +30,8 @@ from jaxmcmc.tracing.jaxpr import open_up
 from jaxmcmc.tracing.staging import Staged, Trace
 
 _NO_SEED = (np.uint32(0), np.uint32(0))
+_NAN_CHECK = 8
+"""A label's NaN counts as impossible. Looking for one costs a density, so one step in these does."""
 
 
 class Marginal(Target):
@@ -52,17 +53,13 @@ class Marginal(Target):
     def traces(self) -> list[Trace]:
         return list(self.reals.traces)
 
-    @property
-    def joint(self) -> Target:
-        return Target(**{name: vars(self)[name] for name in Target.__dataclass_fields__})
-
     def evaluate(self, x: jax.Array, gradient: bool = False) -> Point:
         return _seeded(self.reals.evaluate(x, gradient), _NO_SEED)
 
     def weigh(self, x: jax.Array) -> tuple[list[Any], list[jax.Array]]:
         """The real leaves at an unconstrained vector, and each integer leaf's log weights."""
         reals = self.reals.constrain(x)[0]
-        return reals, _tables(self.joint, self.count, reals)[1]
+        return reals, _tables(self.plain, self.count, reals)[1]
 
 
 class SumOut(Auto):
@@ -78,7 +75,7 @@ class SumOut(Auto):
 
     def reporter(self, target: Any) -> Reporter:
         scales = super().reporter(target.reals).scales()
-        return _MarginalReporter(scales, tuple(target.leaves[i].name for i in _indices(target)[1]))
+        return _MarginalReporter(scales, tuple(target.leaves[i].name for i in by_kind(target)[1]))
 
     def tuned(self, target: Target, tuning: Any) -> Target:
         if not isinstance(target, Marginal):
@@ -88,7 +85,7 @@ class SumOut(Auto):
 
     def locate(self, target: Any, value: PyTree, lp: Any = None) -> Point:
         leaves = jax.tree.leaves(value)
-        reals = [leaves[index] for index in _indices(target)[0]]
+        reals = [leaves[index] for index in by_kind(target)[0]]
         return _seeded(super().locate(target.reals, reals), _NO_SEED)
 
     def noise(self, target: Target, stream: Stream, tuning: PyTree) -> Any:
@@ -96,17 +93,22 @@ class SumOut(Auto):
 
     def transition(self, target: Any, noise: Any, point: Point, tuning: Any) -> tuple[Point, Info]:
         point, info = super().transition(target.reals, noise[0], _bare(point, target), tuning)
-        nan = [jnp.isnan(table).any() for table in target.weigh(point.unmapped)[1]]
-        faults = info.faults | {"nan": functools.reduce(jnp.logical_or, nan, info.faults["nan"])}
+
+        def has_nan() -> jax.Array:
+            return jnp.stack([jnp.isnan(x).any() for x in target.weigh(point.unmapped)[1]]).any()
+
+        _, (counter, _) = noise[0]
+        nan = cond(counter % _NAN_CHECK == 0, has_nan, lambda: jnp.asarray(False))
+        faults = info.faults | {"nan": info.faults["nan"] | nan}
         return _seeded(point, noise[1]), info.replace(faults=faults)
 
     def value(self, target: Any, x: PyTree) -> PyTree:
         reals, tables = target.weigh(x[0])
         stream, leaves = (
             stream_in_loop(x[1], 0, target.dtype),
-            dict(zip(_indices(target)[0], reals)),
+            dict(zip(by_kind(target)[0], reals)),
         )
-        for index, table in zip(_indices(target)[1], tables):
+        for index, table in zip(by_kind(target)[1], tables):
             leaf = target.leaves[index]
             low = jnp.asarray(bounds_of(leaf, target.constraints[index])[0], default_int())
             offset = choose(_possible(table), stream.uniform(leaf.shape))[0]
@@ -133,8 +135,7 @@ class _MarginalReporter(GradientReporter):
 
 def summed_out(target: Target) -> tuple[Transition, Target] | None:
     """For a target whose integers are independent. None if the sum has lost the gradient."""
-    real, whole = _indices(target)
-    count = max(count_values(target.leaves[i], target.constraints[i]) or 0 for i in whole)
+    real, count = by_kind(target)[0], most_values(target)
     leaves, structure = jax.tree.flatten(target)
     kinds = tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in map(jax.typeof, leaves))
     density = _marginal_density(structure, kinds, count).replace(data=tuple(leaves))
@@ -156,7 +157,7 @@ def _marginal_density(structure: Any, kinds: tuple[Any, ...], count: int) -> Sta
         return rest + sum(jax.nn.logsumexp(_possible(table), axis=0).sum() for table in tables)
 
     like = structure.unflatten(kinds)
-    templates = [like.leaves[index].template for index in _indices(like)[0]]
+    templates = [like.leaves[index].template for index in by_kind(like)[0]]
 
     def staged(function: Callable[..., jax.Array]) -> Staged:
         closed, output = jax.make_jaxpr(function, return_shape=True)(templates, kinds)
@@ -174,7 +175,7 @@ def _marginal_density(structure: Any, kinds: tuple[Any, ...], count: int) -> Sta
 
 def _tables(target: Target, count: int, reals: list[Any]) -> tuple[jax.Array, list[jax.Array]]:
     """f, and each integer leaf's g, with a first axis that counts up from its lower bound."""
-    real, whole = _indices(target)
+    real, whole = by_kind(target)
     context = dict(zip(real, reals))
     block = target.replace(
         moving=Part.of(whole), context=tuple(map(context.get, range(len(target.leaves))))
@@ -199,10 +200,16 @@ def _possible(table: jax.Array) -> jax.Array:
     return jnp.where(jnp.isnan(table), -jnp.inf, table)
 
 
-def _indices(target: Target) -> tuple[list[int], list[int]]:
+def by_kind(target: Target) -> tuple[list[int], list[int]]:
     """Of the real leaves, and of the integer ones."""
     real = [index for index, leaf in enumerate(target.leaves) if is_float(leaf.dtype)]
     return real, [index for index in range(len(target.leaves)) if index not in real]
+
+
+def most_values(target: Target) -> int:
+    """Of any integer leaf."""
+    labels = by_kind(target)[1]
+    return max(count_values(target.leaves[i], target.constraints[i]) or 0 for i in labels)
 
 
 def _seeded(point: Point, seed: Seed) -> MappedPoint:

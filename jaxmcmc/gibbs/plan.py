@@ -15,7 +15,7 @@ from jaxmcmc.core.transition import Transition
 from jaxmcmc.gibbs.conditionals import Draw
 from jaxmcmc.gibbs.conjugate import Conjugate, declared_support, proved_family
 from jaxmcmc.gibbs.discrete import MOST_VALUES, Enumerate, IntegerWalk, count_values
-from jaxmcmc.gibbs.marginal import summed_out
+from jaxmcmc.gibbs.marginal import by_kind, most_values, summed_out
 from jaxmcmc.gibbs.proofs.proof import factors, prove
 from jaxmcmc.gibbs.sweep import Gibbs
 from jaxmcmc.hmc.auto import Auto
@@ -55,13 +55,28 @@ class Planned(Gibbs):
         names = [_names(target, block.leaves) for block in blocks]
         super().__init__({n[0] if len(n) == 1 else n: b.kernel for n, b in zip(names, blocks)})
         vars(self).update(reasons=tuple(b.reason for b in blocks), cautions=tuple(cautions))
-        vars(self)["summed"] = _summable(target, blocks)
+        vars(self)["summed"] = self._summable(target)
 
     def as_sampler(self, target: Target) -> tuple[Transition, Target]:
         # It may have been planned for another density.
-        blocks = [Block(part.indices, k, "") for part, k in zip(self.parts, self.kernels)]
-        summed = self.summed and _summable(target, blocks) and summed_out(target)
+        summed = self.summed and self._summable(target) and summed_out(target)
         return summed or (self, target)
+
+    def _summable(self, target: Target) -> tuple[str, ...]:
+        """All the integer leaves, if they are enumerated, and proved independent given the reals."""
+        whole = tuple(by_kind(target)[1])
+        labels, blocks = _block(target, whole), zip(self.labels, self.kernels)
+        enumerated = {name for name, kernel in blocks if isinstance(kernel, Enumerate)}
+        if (
+            not whole
+            or not enumerated.issuperset(_names(target, whole))
+            or labels.size == target.size
+        ):
+            return ()
+        # Unlike a sweep, a gradient holds the terms of all the values at once.
+        numbers = most_values(target) * max(trace.largest for trace in traces_in(target))
+        fits = numbers <= _TABLE_NUMBERS or (len(whole) == 1 and prove(labels).steps)
+        return _names(target, whole) if fits and prove(labels).independent else ()
 
     def __repr__(self) -> str:
         kernels = [
@@ -95,20 +110,6 @@ def make_plan(target: Target) -> Planned:
     rest = tuple(i for i in reals if not any(i in block.leaves for block in exact))
     blocks = [*exact, *([_default_block(target, rest, exact)] if rest else [])]
     return Planned(target, [*others, *blocks], _cautions(target, blocks))
-
-
-def _summable(target: Target, blocks: list[Block]) -> tuple[str, ...]:
-    """All the integer leaves, if they are enumerated, and proved independent given the reals."""
-    whole = tuple(i for i, leaf in enumerate(target.leaves) if not is_float(leaf.dtype))
-    enumerated = {i for b in blocks if isinstance(b.kernel, Enumerate) for i in b.leaves}
-    labels = _block(target, whole)
-    if not whole or not enumerated.issuperset(whole) or labels.size == target.size:
-        return ()
-    # Unlike a sweep, a gradient holds the terms of all the values at once.
-    count = max(count_values(*each) or 0 for each in labels.moving_leaves)
-    largest = max(trace.largest for trace in traces_in(target))
-    fits = count * largest <= _TABLE_NUMBERS or (len(whole) == 1 and prove(labels).steps)
-    return _names(target, whole) if fits and prove(labels).independent else ()
 
 
 def _other_block(target: Target, index: int) -> Block:

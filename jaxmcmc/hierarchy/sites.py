@@ -16,7 +16,7 @@ lazy from jax.scipy.linalg import solve_triangular
 from jaxmcmc.core.arrays import matmul, select
 from jaxmcmc.hierarchy.blocks import Block
 from jaxmcmc.hierarchy.factors import Basis, Site, matrix_of
-from jaxmcmc.hierarchy.target import Hierarchical, Sites, put, take
+from jaxmcmc.hierarchy.target import Hierarchical, Sites, pick, with_values
 
 _SECANTS = 32
 """Coordinates that share a Walsh function confuse each other, by about its inverse square root."""
@@ -50,8 +50,8 @@ def fit_sites(target: Hierarchical, x: jax.Array, z: jax.Array) -> tuple[Sites, 
     least = np.finfo(x.dtype).eps ** 0.5 * (abs(centre) + 1e-3)
     widths = {
         block: jnp.maximum(
-            jnp.minimum(take(sd, block.members), lax.rsqrt(_diagonal(site))),
-            take(least, block.members),
+            jnp.minimum(pick(sd, block.members), lax.rsqrt(_diagonal(site))),
+            pick(least, block.members),
         )
         for block, site in old.items()
     }
@@ -59,7 +59,7 @@ def fit_sites(target: Hierarchical, x: jax.Array, z: jax.Array) -> tuple[Sites, 
     forces = _forces(target, centre, z_centre, {b: signs[b] * widths[b] for b in old})
     fitted, changes = {}, []
     for block, before in old.items():
-        theta, spread = take(centre, block.members), take(jnp.maximum(sd, least), block.members)
+        theta, spread = pick(centre, block.members), pick(jnp.maximum(sd, least), block.members)
         site = _regressed(block, theta, widths[block], signs[block], forces[block])
         precision = jnp.maximum(_diagonal(site), _diagonal(before)) + spread**-2
         shift = (_force(site, theta) - _force(before, theta)) / precision / spread
@@ -118,16 +118,16 @@ def _forces(
         point = jnp.where(levels <= depth, x, z)
         for block in blocks:
             shift = displacements[block][index % count] * (block.depth == depth)
-            point = put(point, block.members, take(point, block.members) + shift)
+            point = with_values(point, block.members, pick(point, block.members) + shift)
 
         def logdensity(point: jax.Array) -> jax.Array:
             place, log_jacobian = target.forward(point, depth + 1)
-            return target.unmapped.evaluate(place).logdensity + log_jacobian
+            return target.plain.evaluate(place).logdensity + log_jacobian
 
         gradient = jax.grad(logdensity)(point)
         return [
-            take(gradient, block.members)
-            - jax.grad(target.prior(point, block, normal=False))(take(point, block.members))
+            pick(gradient, block.members)
+            - jax.grad(target.prior(point, block, normal=False))(pick(point, block.members))
             for block in blocks
         ]
 

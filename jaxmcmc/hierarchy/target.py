@@ -18,7 +18,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmcmc.core.arrays import select
-from jaxmcmc.core.target import Point, Target
+from jaxmcmc.core.target import MappedPoint, Point, Target
 from jaxmcmc.hierarchy import factors
 from jaxmcmc.hierarchy.blocks import Block, find_blocks, scale_names
 from jaxmcmc.hierarchy.factors import Map, Site
@@ -32,16 +32,6 @@ _RESOLUTION = 16
 _MOST_RUNS = 16
 
 type Sites = tuple[Site | None, ...]
-
-
-class MappedPoint(Point):
-    """`x` is in the map's coordinates, and the gradient and the Jacobian are for those."""
-
-    place: Any = None
-
-    @property
-    def unmapped(self) -> Any:
-        return self.place
 
 
 class Hierarchy(NamedTuple):
@@ -69,16 +59,12 @@ class Hierarchical(Target):
     def hierarchy(self) -> Hierarchy:
         return hierarchy_of(self)
 
-    @property
-    def unmapped(self) -> Target:
-        return Target(**{name: x for name, x in vars(self).items() if name != "sites"})
-
     def evaluate(self, x: jax.Array, gradient: bool = False) -> Point:
         return _evaluate(self, x)
 
     def locate(self, place: jax.Array) -> Point:
         """The point at an unconstrained vector, whose density is not blurred by a round trip."""
-        point, z = self.unmapped.evaluate(place, gradient=True), self.inverse(place)
+        point, z = self.plain.evaluate(place, gradient=True), self.inverse(place)
         (_, log_jacobian), pull = jax.vjp(self.forward, z)
         [gradient] = pull((point.gradient, jnp.ones_like(log_jacobian)))
         return _point(point, z, log_jacobian).replace(gradient=gradient)
@@ -90,20 +76,22 @@ class Hierarchical(Target):
             if (active := block.depth >= first) is False:
                 continue
             forward, _, log_jacobian, sd = self._map(x, block, site)
-            given = take(z, block.members)
+            given = pick(z, block.members)
             theta = forward(given)
             # Where rounding hides z, the density no longer confines it. Such points get no mass.
             blur = abs(theta) * (_RESOLUTION * np.finfo(z.dtype).eps)
             log_jacobian += jnp.where(jnp.all(blur < sd), 0, -np.inf)
             if active is not True:
                 theta, log_jacobian = select(active, (theta, log_jacobian), (given, 0))
-            x, total = put(x, block.members, theta), total + log_jacobian
+            x, total = with_values(x, block.members, theta), total + log_jacobian
         return x, total
 
     def inverse(self, x: jax.Array) -> jax.Array:
         z = x
         for block, site in zip(self.hierarchy.blocks, self.sites):
-            z = put(z, block.members, self._map(x, block, site).inverse(take(x, block.members)))
+            z = with_values(
+                z, block.members, self._map(x, block, site).inverse(pick(x, block.members))
+            )
         return z
 
     def prior(self, x: jax.Array, block: Block, normal: bool) -> Callable[[jax.Array], jax.Array]:
@@ -118,7 +106,9 @@ class Hierarchical(Target):
         def prior(theta: jax.Array) -> jax.Array:
             # Only what reads the block is made a function of it, so little is differentiated.
             readers = terms.readers(block.terms, block.members)
-            live = dict(zip(readers, evaluate(readers, inputs(put(x, block.members, theta)))))
+            live = dict(
+                zip(readers, evaluate(readers, inputs(with_values(x, block.members, theta))))
+            )
             return log_prior(terms, block.terms, live, inputs(x), normal)
 
         return prior
@@ -127,7 +117,7 @@ class Hierarchical(Target):
         """The prior's precision and linear term, which read only blocks of a lower depth."""
         blocks = [each for each in self.hierarchy.blocks if each.depth >= block.depth]
         later = np.sort(np.concatenate([each.members.ravel() for each in blocks]))
-        prior = self.prior(put(x, later, np.zeros(len(later), x.dtype)), block, normal=True)
+        prior = self.prior(with_values(x, later, np.zeros(len(later), x.dtype)), block, normal=True)
         linear, slope = jax.linearize(jax.grad(prior), jnp.zeros(block.members.shape, x.dtype))
         return lambda vector: -slope(vector), linear
 
@@ -148,7 +138,7 @@ def mapped(target: Target) -> Target:
     return Hierarchical(**vars(target))
 
 
-def take(x: jax.Array, coordinates: np.ndarray) -> jax.Array:
+def pick(x: jax.Array, coordinates: np.ndarray) -> jax.Array:
     """`x[coordinates]`, by slices where it can be, since XLA fuses those."""
     if not (layout := _layout(coordinates)):
         return x[coordinates]
@@ -157,7 +147,7 @@ def take(x: jax.Array, coordinates: np.ndarray) -> jax.Array:
     return flat.reshape(coordinates.T.shape).T if transposed else flat.reshape(coordinates.shape)
 
 
-def put(x: jax.Array, coordinates: np.ndarray, values: Any) -> jax.Array:
+def with_values(x: jax.Array, coordinates: np.ndarray, values: Any) -> jax.Array:
     """Likewise, `x.at[coordinates].set(values)`."""
     if not (layout := _layout(coordinates)):
         return x.at[coordinates].set(values, unique_indices=True)
@@ -190,7 +180,7 @@ def _point(point: Point, z: jax.Array, log_jacobian: jax.Array) -> MappedPoint:
 def _evaluate(target: Hierarchical, z: jax.Array) -> MappedPoint:
     def logdensity(z: jax.Array) -> tuple[jax.Array, MappedPoint]:
         place, log_jacobian = target.forward(z)
-        point = _point(target.unmapped.evaluate(place), z, log_jacobian)
+        point = _point(target.plain.evaluate(place), z, log_jacobian)
         return point.logdensity, point
 
     gradient, point = jax.grad(logdensity, has_aux=True)(z)
@@ -198,8 +188,7 @@ def _evaluate(target: Hierarchical, z: jax.Array) -> MappedPoint:
 
 
 def hierarchy_of(target: Target) -> Hierarchy:
-    bare = Target(**{name: x for name, x in vars(target).items() if name != "sites"})
-    leaves, structure = jax.tree.flatten(bare)
+    leaves, structure = jax.tree.flatten(target.plain)
     return _analysed(structure, tuple(map(np.shape, leaves)))
 
 

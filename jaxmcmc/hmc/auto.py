@@ -1,6 +1,7 @@
 """The default sampler."""
 
-from typing import NamedTuple
+from dataclasses import field
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -38,15 +39,13 @@ class Auto(GradientKernel):
     useless, the trajectories shorten into a random walk.
     """
 
+    step_size: Any = field(default=None, init=False, repr=False)
+    target_acceptance: Any = field(default=0.92, kw_only=True)
     search: bool = static(default=True, kw_only=True)
     """Whether `sample` first looks for other modes."""
 
     uses_gradient = False  # it does where it can, but it does not need one
     flattens = True
-
-    def __init__(self, *, target_acceptance: float = 0.92, search: bool = True) -> None:
-        vars(self).update(step_size=None, target_acceptance=target_acceptance, search=search)
-        self.__post_init__()
 
     def __post_init__(self) -> None:
         if self.step_size is not None:

@@ -13,9 +13,8 @@ import numpy as np
 from jaxmcmc.core.arrays import PyTree, take
 from jaxmcmc.core.random import Stream, stream_in_loop
 from jaxmcmc.core.report import Reporter
-from jaxmcmc.core.target import Point, Target
+from jaxmcmc.core.target import MappedPoint, Point, Target
 from jaxmcmc.core.transition import Info, Transition, Tuner
-from jaxmcmc.hierarchy.target import MappedPoint
 from jaxmcmc.hmc.auto import Auto
 from jaxmcmc.hmc.auto_tuning import AutoTuner, AutoTuning
 from jaxmcmc.hmc.base import GradientReporter

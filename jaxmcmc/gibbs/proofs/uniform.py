@@ -58,7 +58,11 @@ def _applied(node: Node, arguments: list[Any]) -> jax.Array:
     shapes = [each.shape for each in node.inputs]
     if name in ELEMENTWISE:
         shapes = [np.broadcast_shapes(*(x.shape for x in arguments))] * len(arguments)
-    elif name == "gather" and not params["dimension_numbers"].operand_batching_dims:
-        shapes[1] = (*arguments[1].shape[:-1], shapes[1][-1])
+    elif name == "gather":
+        table, index = list(shapes[0]), [*arguments[1].shape[:-1], shapes[1][-1]]
+        axes = params["dimension_numbers"]
+        for own, its in zip(axes.operand_batching_dims, axes.start_indices_batching_dims):
+            table[own] = index[its] = max(arguments[0].shape[own], index[its])
+        shapes = [tuple(table), tuple(index)]
     full = [x if x.shape == to else jnp.broadcast_to(x, to) for x, to in zip(arguments, shapes)]
     return node.equation.bind(full)[node.pick]

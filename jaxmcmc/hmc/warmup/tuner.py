@@ -10,10 +10,10 @@ from jaxmcmc.core.arrays import PyTree, branch, cond, fetched, namespace, when, 
 from jaxmcmc.core.backend import chain_width
 from jaxmcmc.core.random import Stream
 from jaxmcmc.core.struct import Struct
-from jaxmcmc.core.target import Point, Target
+from jaxmcmc.core.target import MappedPoint, Point, Target
 from jaxmcmc.core.transition import Info, MoveTuner, WarmupSchedule, Window
 from jaxmcmc.hierarchy.sites import fit_sites
-from jaxmcmc.hierarchy.target import Hierarchical, MappedPoint
+from jaxmcmc.hierarchy.target import Hierarchical
 from jaxmcmc.hmc.fisher import fit_metric
 from jaxmcmc.hmc.integrator import finite_gradient
 from jaxmcmc.hmc.trajectory import MAX_LEAPFROGS
