@@ -154,7 +154,7 @@ def _marginal_density(structure: Any, kinds: tuple[Any, ...], count: int) -> Sta
 
     def density(reals: list[jax.Array], leaves: tuple[Any, ...]) -> jax.Array:
         rest, tables = _tables(structure.unflatten(leaves), count, reals)
-        return rest + sum(jax.nn.logsumexp(_possible(table), axis=0).sum() for table in tables)
+        return rest + sum(_log_total(_possible(table)) for table in tables)
 
     like = structure.unflatten(kinds)
     templates = [like.leaves[index].template for index in by_kind(like)[0]]
@@ -194,6 +194,18 @@ def _tables(target: Target, count: int, reals: list[Any]) -> tuple[jax.Array, li
     if proof.steps and len(whole) == 1:
         return proof.rest(block), [proof.table(block, bounds[0][0] + offsets)]
     return proof.rest(block), jax.vmap(weigh)(offsets)
+
+
+def _log_total(table: jax.Array) -> jax.Array:
+    """`logsumexp(table, axis=0).sum()`, with one logarithm for each product of several labels' sums."""
+    peak = jax.lax.stop_gradient(table.max(axis=0))
+    sums = jnp.exp(table - jnp.where(jnp.isfinite(peak), peak, 0)).sum(axis=0).ravel()
+    fixed = jnp.maximum(jax.lax.stop_gradient(sums), 1)  # as each is, unless its peak is -inf
+    # No sum exceeds the number of values, so this many cannot overflow.
+    factors = min(8, int(np.log(np.finfo(table.dtype).max) / np.log(len(table) + 1)))
+    rows = jnp.pad(fixed, (0, -len(fixed) % factors), constant_values=1).reshape(factors, -1)
+    change = jnp.sum((sums - jax.lax.stop_gradient(sums)) / fixed)  # 0, with the log's gradient
+    return peak.sum() + jnp.log(functools.reduce(jnp.multiply, rows)).sum() + change
 
 
 def _possible(table: jax.Array) -> jax.Array:
