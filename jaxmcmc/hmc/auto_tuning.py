@@ -5,7 +5,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmcmc.core.arrays import namespace
+from jaxmcmc.core.arrays import branch, namespace
 from jaxmcmc.core.backend import draw_overhead
 from jaxmcmc.core.target import Target
 from jaxmcmc.core.transition import WarmupSchedule
@@ -88,6 +88,12 @@ class AutoTuner(GradientTuner):
 
     def finish(self, target: Target, shared: Shared) -> AutoTuning:
         tuning = super().finish(target, shared)
+        rough, most = shared.step.lost > SETTINGS.single_step_loss, SETTINGS.rough_step
+        tuning = tuning.replace(
+            step_size=branch(
+                rough & (tuning.step_size > most), target.dtype.type(most), tuning.step_size
+            )
+        )
         if (unroll := unroll_for(target)) > 1:  # a turn's spare steps are paid for, so use them
             finest = namespace(tuning).minimum(tuning.step_size, tuning.longest / unroll)
             tuning = tuning.replace(step_size=finest)

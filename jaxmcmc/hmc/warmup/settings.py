@@ -94,6 +94,10 @@ class Settings(NamedTuple):
     # The default sampler's mix
     rare_refinement: float = 0.0005
     """Many chains stop refining their steps if a smaller share of trajectories needs it."""
+    single_step_loss: float = 0.03
+    rough_step: float = 1.35
+    """Trajectories of one step are refused mostly in the tails, where chains then stick. So if they
+    lose more than that share, the step is at most this, and most trajectories take two."""
     least_proposals: float = 0.02
     """Independence proposals go on at this rate, in case a chain needs one to leave a tail."""
     gaussian_decay: float = 0.85

@@ -13,6 +13,8 @@ from jaxmcmc.hmc.warmup.settings import SETTINGS
 class StepSizeAdaptation(Struct):
     rejection: Any
     """The share of trajectories that the step size aims to lose."""
+    lost: Any
+    """The share that it did lose in the last round."""
     passing: Any
     """The share of trajectories that no wall or jump stops."""
     shortening: Any
@@ -31,7 +33,7 @@ class StepSizeAdaptation(Struct):
     @classmethod
     def initial(cls, rejection: Any) -> StepSizeAdaptation:
         one = namespace(rejection).ones_like(rejection)
-        return cls(rejection, one, one, one, one, one, 0 * one, 0 * one, one < 0)
+        return cls(rejection, rejection, one, one, one, one, one, 0 * one, 0 * one, one < 0)
 
     def update(self, step_size: Any, by_chain: Any, rounds: Any) -> tuple[Any, Any]:
         """The next adaptation and step size: a Robbins-Monro step on the log rejection rate."""
@@ -75,6 +77,7 @@ class StepSizeAdaptation(Struct):
         cost, memory = (totals.evaluations - totals.independent) / count, SETTINGS.memory
         adaptation = StepSizeAdaptation(
             rejection,
+            1 - totals.smooth_acceptance / count,
             xp.minimum(passing, 1),
             shortening,
             totals.refinements / count,
