@@ -20,11 +20,17 @@ import jax
 import survey_kernels
 import survey_results
 import survey_samplers
+import survey_workflow
 from timing import cores, fastest, timed
 
 import jaxmcmc as mc
 
-CASES = [*survey_kernels.CASES, *survey_samplers.CASES, *survey_results.CASES]
+CASES = [
+    *survey_kernels.CASES,
+    *survey_samplers.CASES,
+    *survey_results.CASES,
+    *survey_workflow.CASES,
+]
 WORST = 15
 
 

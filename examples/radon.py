@@ -1,4 +1,4 @@
-"""A radon-style analysis, from the prior predictive to a comparison of models. The data are simulated.
+"""A radon-style analysis, from the prior predictive to model comparison, on simulated data.
 
 Homes are measured in counties, some of which have few. Does a level for each county predict better
 than one level for all? It needs NumPyro and ArviZ, and writes two pictures to plots/.

@@ -63,6 +63,13 @@ def test_a_gradient_gives_the_usual_default_and_a_jax_prior_can_be_added(expect)
     assert result.method.startswith("Auto") and result.stats["n_steps"].mean() < 15
 
 
+@pytest.mark.slow
+def test_an_integer_beside_a_real(expect):
+    density = mc.blackbox(lambda p: -((p["x"] - p["k"]) ** 2) / 2)
+    whole = {"k": mc.constraints.integer(0, 2)}
+    expect(mc.sample(KEY, density, {"x": 0.0, "k": 0}, constraints=whole).draws["x"], 1)
+
+
 def test_it_is_a_jax_function():
     f = mc.blackbox(lambda x, c: c * np.sum(x**2), gradient=lambda x, c: 2 * c * x)
     x, c = jnp.arange(6.0).reshape(3, 2), jnp.array([1.0, 2, 3])

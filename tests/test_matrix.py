@@ -79,6 +79,7 @@ JOBS = {
     "EllipticalSlice": (mc.EllipticalSlice(WIDE), REAL),
     "Tempering": (mc.Tempering(), REAL),
     "Ensemble": (mc.Ensemble(), REAL),
+    "CrankNicolson": (mc.CrankNicolson(), REAL),
     "BlackJAX": (mc.BlackJAX(blackjax.mala, step_size=0.5), REAL),
     "a user's kernel": (Box(), REAL),
 }

@@ -30,8 +30,7 @@ def test_fifty_posteriors_are_each_tuned_on_their_own(expect):
     expect(z, 0), expect(z**2, 1)
     assert np.all(abs(np.asarray(result.acceptance_rate) - 0.3) < 0.1)
     assert not result.problems
-    with pytest.raises(ValueError, match="batch of runs"):
-        result.summary()
+    assert result.summary()["x"]["mean"].shape == (50,)
     assert "x" in str(jax.tree.map(lambda x: x[0], result).summary())
 
 

@@ -242,8 +242,9 @@ def test_a_batch_of_results_without_chains(resampled, tmp_path):
     batch.save(tmp_path / "fit.mcmc")
     loaded = mc.load(tmp_path / "fit.mcmc")
     assert_same(loaded.draws.high, batch.draws.high)
+    assert loaded.to_arviz().posterior["high"].dims[:3] == ("run", "chain", "draw")
     with pytest.raises(ValueError, match="batch of runs"):
-        loaded.to_arviz()
+        mc.plots.density(loaded)
 
 
 def test_degenerate_variables_and_odd_names_leave_the_others_alone(result, tmp_path):

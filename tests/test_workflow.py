@@ -99,7 +99,12 @@ def test_arviz_gets_the_exact_leave_one_out_answer_and_compares_and_plots(fit):
     )
     assert tree.constant_data["x"].dims == ("row",) and tree.observed_data["y"].sel(row=101) == Y[1]
     np.testing.assert_allclose(az.loo(tree, pointwise=True).elpd_i, exact_loo(), atol=0.04)
-    flat = fit.to_arviz(log_likelihood=fit.apply(lambda p: {"y": norm.logpdf(Y, p["beta"][0])}))
+    flat = fit.to_arviz(
+        observed_data={"y": Y},
+        dims={"y": ["row"]},
+        coords={"row": tree.observed_data.row},
+        log_likelihood=fit.apply(lambda p: {"y": norm.logpdf(Y, p["beta"][0])}),
+    )
     assert az.compare({"flat": flat, "line": tree}).index[0] == "line"
     assert az.plot_ppc_dist(tree, backend="matplotlib").viz["observed_dist"]
     plt.close("all")

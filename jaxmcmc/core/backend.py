@@ -100,10 +100,11 @@ def following(tree: Any) -> contextlib.AbstractContextManager[Any]:
 
 
 def better_device(cost: Cost, chains: int) -> jax.Device | None:
-    """The CPU, if the user has named no device and an accelerator would mostly wait; or for a blackbox."""
+    """The CPU, for a blackbox, or if no device is named and an accelerator would mostly wait."""
     free = jax.default_device.value is None and jax.process_count() == 1
     small = not on_cpu() and free and chains * (cost.work + STEP_WORK) < _SMALL_JOB
-    if not small and not (cost.blackbox and (not on_cpu() or (free and jax.device_count() > 1))):
+    spread = not on_cpu() or (free and jax.device_count() > 1)
+    if not small and not (cost.blackbox and spread):
         return None
     allowed = jax.config.jax_platforms or "cpu"
     return jax.local_devices(backend="cpu")[0] if "cpu" in allowed else None

@@ -122,7 +122,7 @@ def shown(position: PyTree, exactly: bool = False) -> str:
     limits = (
         {"threshold": 1000, "floatmode": "unique"} if exactly else {"threshold": 8, "precision": 6}
     )
-    with np.printoptions(**limits):  # type: ignore[arg-type]
+    with np.printoptions(**limits):
         return " ".join(str(jax.tree.map(lambda x: x if x.ndim else x.item(), position)).split())
 
 

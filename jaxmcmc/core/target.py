@@ -127,7 +127,7 @@ class Target(Struct):
 
     @property
     def is_blackbox(self) -> bool:
-        return self.density is not None and BLACKBOX in self.density.trace.primitives
+        return any(BLACKBOX in trace.primitives for trace in traces_in(self.density))
 
     def position(self, value: PyTree) -> PyTree:
         """The whole position in which the moving leaves hold `value`."""

@@ -78,14 +78,11 @@ class _Call:
         batch, count = results[0].shape, results[0].size
         if arrays and any(math.prod(x.shape[: len(batch)]) > 1 for x in arrays):  # data for each
             for index in np.ndindex(batch):
-                own = (
-                    [np.broadcast_to(x, batch + x.shape[len(batch) :])[index] for x in each]
-                    for each in (leaves, arrays)
-                )
+                own = ([_copied(x, batch)[index] for x in each] for each in (leaves, arrays))
                 self._fill([x[*index, ...] for x in results], *own)
             return
         tables = [x.reshape((count, *x.shape[len(batch) :])) for x in results]
-        rows = [_copied(x).reshape((count, *x.shape[len(batch) :])) for x in leaves]
+        rows = [_copied(x, batch).reshape((count, *x.shape[len(batch) :])) for x in leaves]
         data = self._data(arrays, len(batch)) if self.layout.num_nodes > 1 else ()
         chosen: Any = range(count)
         if not math.isfinite(
@@ -95,8 +92,10 @@ class _Call:
             chosen = np.flatnonzero(np.all(finite, axis=0))
             for table in tables:
                 table[...] = -np.inf
-        for index in [np.asarray(chosen)] * bool(len(chosen)) if self.vectorized else chosen:
-            self._evaluate(tables, rows, index, data)
+        if self.vectorized and len(chosen):
+            chosen = [np.asarray(chosen)]
+        for which in chosen:
+            self._evaluate(tables, rows, which, data)
 
     def _data(self, arrays: list[Any], batch_axes: int) -> tuple[PyTree, ...]:
         own = (_copied(x).reshape(x.shape[batch_axes:]) for x in arrays)
@@ -141,9 +140,10 @@ def _is_array(x: Any) -> bool:
     return isinstance(x, jax.Array) or (isinstance(x, np.ndarray) and x.dtype.kind in "biufc")
 
 
-def _copied(buffer: Any) -> np.ndarray:
+def _copied(buffer: Any, batch: tuple[int, ...] = ()) -> np.ndarray:
     """XLA will reuse its buffer, and the function may keep what it is given."""
-    x = np.asarray(buffer)
+    if (x := np.asarray(buffer)).shape[: len(batch)] != batch:
+        x = np.broadcast_to(x, batch + x.shape[len(batch) :])
     return x.astype(float if x.dtype.kind == "f" else x.dtype)
 
 

@@ -44,9 +44,13 @@ def in_jax(inputs: Variables, outputs: Variables) -> Callable[[Variables], dict[
 
 def in_numpy(inputs: list[Any], outputs: list[Any], seed: Any) -> Callable[..., list[np.ndarray]]:
     """It compiles nothing, which for most models would take longer than the draws do."""
+    # Inner graphs, such as a scan's, would go to a C compiler whatever the mode.
+    no_compiler = pytensor.config.change_flags(cxx="")
     mode = pytensor.compile.Mode("py", "minimum_compile")
-    function = pymc.compile(inputs, outputs, seed, mode, on_unused_input="ignore")
-    return lambda *values: function(*map(np.asarray, values, (x.dtype for x in inputs)))
+    function = no_compiler(pymc.compile)(inputs, outputs, seed, mode, on_unused_input="ignore")
+    return no_compiler(
+        lambda *values: function(*map(np.asarray, values, (x.dtype for x in inputs)))
+    )
 
 
 def data_of(outputs: list[Any]) -> dict[Any, np.ndarray]:

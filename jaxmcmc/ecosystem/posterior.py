@@ -25,7 +25,7 @@ PRIOR_DRAWS = 1000
 class Posterior:
     """`sample` runs it. `logdensity`, `init`, `constraints` and `keep` also suit `run` and `bind`.
 
-    A position is a dict of the latent variables. It holds natural values, except for the `free` ones.
+    A position is a dict of the latent variables. Its values are natural, except the `free` ones.
     """
 
     def __init__(
@@ -56,7 +56,7 @@ class Posterior:
             options["keep"] = lambda position: own(self.keep(position))
         elif self.dims.keys() - self.constraints.keys():
             options["keep"] = self.keep
-        run = partial(
+        run: Callable[[Any], Result] = partial(
             sample, key, self.logdensity, kernel=kernel, constraints=self.constraints, **options
         )
         if isinstance(init, Mapping | None):
@@ -96,7 +96,7 @@ class Posterior:
         return result.replace(axes=self._axes).to_arviz(dims=dims, coords=coords, **groups)
 
     def predict(self, key: jax.Array, result: Result, /, *args: Any, **kwargs: Any) -> Values:
-        """A draw of the observed variables for each draw of `result`, given new arguments or data."""
+        """A draw of the observed variables for each of `result`, given new arguments or data."""
         return self._predict(key, self._latents_of(result), *args, **kwargs)
 
     def logdensity(self, position: Values) -> jax.Array:
@@ -137,8 +137,8 @@ class Posterior:
         draws = result.draws if isinstance(result.draws, Mapping) else {}
         if missing := [name for name in self._latent if name not in draws]:
             raise ValueError(
-                f"The result has no draws of {missing[0]!r}. It must be this model's, and any `keep` "
-                "must keep every latent variable."
+                f"The result has no draws of {missing[0]!r}. It must be this model's, and any "
+                "`keep` must keep every latent variable."
             )
         if self.free and not result.derived:  # from `run`, with no `keep`
             draws = result.apply(self.keep)

@@ -29,7 +29,7 @@ from jaxmcmc.results.result import Result
 
 
 def from_pymc(model: Any) -> PyMCPosterior:
-    """The posterior of a `pymc.Model`, given its present data: `mc.from_pymc(model).sample(key)`."""
+    """The posterior of a `pymc.Model`, with its present data: `mc.from_pymc(model).sample(key)`."""
     if "pymc" not in sys.modules or not isinstance(model, pymc.Model):
         raise TypeError(f"from_pymc takes a pymc.Model; got {model!r}.")
     return PyMCPosterior(model)
@@ -62,7 +62,7 @@ class PyMCPosterior(Posterior):
         return self._natural(position)
 
     def init(self, key: jax.Array, values: Values | None = None) -> Values:
-        """PyMC's initial point, with `values` at their variables. The warm-up scatters the chains."""
+        """PyMC's initial point, with `values` at their variables. Warm-up scatters the chains."""
         given = {self._free[name]: np.asarray(x) for name, x in self._checked(values).items()}
         return self._initial_point(given) if given else self._usual_start
 
@@ -98,7 +98,7 @@ class PyMCPosterior(Posterior):
     def _function(
         self, transforms: dict[Any, Any], scored: list[Any], plain: list[Any]
     ) -> Callable[[Values], Values]:
-        """From a position under these transforms, to some variables' log densities and others' values."""
+        """From a position under these transforms, to the log densities or values of variables."""
         values = dict(self._model.rvs_to_values)
         values |= {rv: rv.type(rv.name) for rv in self._model.free_RVs if not transforms[rv]}
         maps = {"rvs_to_values": values, "rvs_to_transforms": transforms}
@@ -186,11 +186,11 @@ class PyMCPosterior(Posterior):
         if changed := [name for name in old if old[name] != new[name]]:
             raise ValueError(
                 f"{changed[0]!r} was fitted with shape {old[changed[0]]}, and the new data give it "
-                f"{new[changed[0]]}. Predict for the fitted groups, or use pm.sample_posterior_predictive."
+                f"{new[changed[0]]}. For new groups, use pm.sample_posterior_predictive."
             )
 
-    def _sized_by_parameters(self, observed: Variables) -> Variables:
-        """Where its parameters give a variable the shape of its observations, it now follows them."""
+    def _sized_by_parameters(self, observed: Variables) -> dict[str, Any]:
+        """A variable whose parameters have the shape of its observations now follows them."""
         plain = {n: rv for n, rv in observed.items() if isinstance(rv.owner.op, RandomVariable)}
         implied = {name: _without_size(rv) for name, rv in plain.items()}
         shapes = _shapes(frozen({name: rv.shape for name, rv in implied.items()}, self._data))
@@ -213,9 +213,9 @@ def _shapes(graphs: Variables) -> dict[str, tuple[int, ...]]:
 
 
 def _integer_bounds(rv: Any) -> tuple[Any, Any]:
-    """For the families whose values can be summed out. Elsewhere the log density sets the bounds."""
+    """For the families whose values can be summed out. Elsewhere the density sets them."""
     op = rv.owner.op
-    parameters = op.dist_params(rv.owner) if isinstance(op, RandomVariable) else ()
+    parameters: Any = op.dist_params(rv.owner) if isinstance(op, RandomVariable) else ()
     if isinstance(op, pymc.Multinomial | pymc.DirichletMultinomial):
         raise ValueError(
             f"The elements of {rv.name!r} cannot be moved one at a time. Use Categorical."

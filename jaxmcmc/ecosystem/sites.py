@@ -72,8 +72,8 @@ class Sites:
             if name in draw:
                 if (shape := shape_of(site)) != (value := entry(draw, site)).shape:
                     raise ValueError(
-                        f"The latent site {name!r} was fitted with shape {value.shape}, and the new "
-                        f"arguments give it {shape}. Give new groups a site of their own."
+                        f"The latent site {name!r} was fitted with shape {value.shape}, and the "
+                        f"new arguments give it {shape}. Give new groups a site of their own."
                     )
                 if supports.event_axes(site["fn"].support):
                     site["fn"] = _without_validation(site["fn"])

@@ -31,7 +31,7 @@ from jaxmcmc.tracing.staging import Staged, Trace
 
 _NO_SEED = (np.uint32(0), np.uint32(0))
 _NAN_CHECK = 8
-"""A label's NaN counts as impossible. Looking for one costs a density, so one step in these does."""
+"""A label's NaN counts as impossible. Looking costs a density, so one step in these does."""
 
 
 class Marginal(Target):
@@ -197,7 +197,7 @@ def _tables(target: Target, count: int, reals: list[Any]) -> tuple[jax.Array, li
 
 
 def _log_total(table: jax.Array) -> jax.Array:
-    """`logsumexp(table, axis=0).sum()`, with one logarithm for each product of several labels' sums."""
+    """`logsumexp(table, axis=0).sum()`, with one logarithm for a product of several sums."""
     peak = jax.lax.stop_gradient(table.max(axis=0))
     sums = jnp.exp(table - jnp.where(jnp.isfinite(peak), peak, 0)).sum(axis=0).ravel()
     fixed = jnp.maximum(jax.lax.stop_gradient(sums), 1)  # as each is, unless its peak is -inf

@@ -63,7 +63,7 @@ class Planned(Gibbs):
         return summed or (self, target)
 
     def _summable(self, target: Target) -> tuple[str, ...]:
-        """All the integer leaves, if they are enumerated, and proved independent given the reals."""
+        """All the integer leaves, if they are enumerated, and independent given the reals."""
         whole = tuple(by_kind(target)[1])
         labels, blocks = _block(target, whole), zip(self.labels, self.kernels)
         enumerated = {name for name, kernel in blocks if isinstance(kernel, Enumerate)}

@@ -23,7 +23,7 @@ from jaxmcmc.kernels.walk_adaptation import DENSE_LIMIT, WalkTuner
 
 
 class CrankNicolson(Kernel):
-    """Fits a mixture of Student-t laws during warm-up, and then proposes by it. No gradient is used.
+    """Fits a mixture of Student-t laws during warm-up, and proposes by it, with no gradient.
 
     It spends computing to save evaluations of the density, so it is the default for a `blackbox`.
     """

@@ -1,4 +1,4 @@
-"""The warm-up of `CrankNicolson`: a tuned walk finds the bulk, and the fit takes over as it improves."""
+"""The warm-up of `CrankNicolson`: a tuned walk finds the bulk, and then the fit takes over."""
 
 from typing import Any, ClassVar
 

@@ -61,7 +61,7 @@ class StudentMixture(Struct):
         return z, heights - (df + size) / 2 * jnp.log1p(jnp.sum(z**2, axis=1) / df)
 
     def refitted(self, rows: jax.Array, effective: jax.Array, guess: jax.Array) -> StudentMixture:
-        """To rows that are worth `effective` draws. Few lean on `guess`, a root of the covariance."""
+        """To rows that are worth `effective` draws. Few lean on `guess`, a covariance's root."""
         (count, size), local = rows.shape, len(self.centres) - 1
         centre = rows[0] + jnp.mean(rows - rows[0], axis=0)
         z = solve_triangular(guess, (rows - centre).T, lower=True).T

@@ -33,7 +33,7 @@ def sees_another_mode(
     rays = (centre + radii[..., None] * directions[:, None]).reshape(-1, len(centre))
 
     def suspects(along: jax.Array) -> jax.Array:
-        """The top of a parabola through each ray's highest second peak, which is exact for a normal."""
+        """The top of a parabola through each ray's second peak, which is exact for a normal."""
         along = along.reshape(radii.shape)
         rises = jnp.where(along > lax.cummin(along, axis=1), along, -jnp.inf)
         three = jnp.clip(rises.argmax(axis=1), 1, along.shape[1] - 2)[:, None] + np.arange(-1, 2)

@@ -21,7 +21,7 @@ _SCOUTS, _LIKELY_SCOUTS = 2, 6
 _SLOW_FALL = 0.7
 """Of the curvature near the mode. Less than that far out suggests a wider mode."""
 _SCAN, _SPACING = 4096, 4.0
-"""If a ray along an axis rises twice, the axes are scanned at so many points, so many widths apart."""
+"""If a ray along an axis rises twice, the axes are scanned: so many points, and widths apart."""
 _SCANNED_DEPTH = 30.0
 """A peak of that scan that is lower than the highest by more than this is not fitted."""
 _MOST_ROUNDS, _SCOUT_ROUNDS, _NEWTON_STEPS = 5, 3, 2

@@ -17,7 +17,7 @@ from jaxmcmc.tracing.batching import in_batches
 from jaxmcmc.tracing.indexing import require_lookups_in_range
 from jaxmcmc.tracing.staging import Staged, stage
 
-_BATCH_NUMBERS, _WIDEST = 2**20, 512
+_BATCH_NUMBERS, _WIDEST = 2**20, 4096
 """A batch's largest array, and its draws: enough to hide the cost of a call."""
 
 

@@ -43,7 +43,7 @@ def to_arviz(
     dims: Dims | None,
     coords: Mapping[str, Any] | None,
 ) -> xarray.DataTree:
-    """Draws have leading (*batch, chain, draw) axes. `dims` and `coords` add to the model's `own`."""
+    """Draws have leading (*batch, chain, draw) axes. `dims` and `coords` add to `own`."""
     try:
         from_groups = xarray.DataTree.from_dict
     except ImportError as error:

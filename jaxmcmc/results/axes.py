@@ -22,7 +22,7 @@ class Axes(NamedTuple):
     def fits(self, name: str, shape: tuple[int, ...]) -> bool:
         """Whether the variable has its dims still. The user's `keep` may have reshaped it."""
         dims = self.dims.get(name, ())
-        labelled = ((self.coords[axis], n) for axis, n in zip(dims, shape) if axis in self.coords)
+        labelled = ((self.coords[x], n) for x, n in zip(dims, shape) if x and x in self.coords)
         return len(dims) <= len(shape) and all(len(labels) == n for labels, n in labelled)
 
     def labels(self, name: str, shape: tuple[int, ...]) -> list[tuple[str, ...] | None]:

@@ -84,9 +84,9 @@ class BaseResult(Struct):
         write(path, self._contents())
 
     def summary(self, names: Names = None) -> Summary:
-        """A table of estimates and diagnostics, for the leaves or elements in `names`, or for all."""
+        """A table of estimates and diagnostics, for the leaves or elements in `names`."""
         runs = on_host(self, "summary()")
-        options = {"chains": self.has_chains, "axes": self.axes, "batch": self._batch_shape}
+        options: Any = {"chains": self.has_chains, "axes": self.axes, "batch": self._batch_shape}
         return summarize(runs.draws, names, **options | runs._summary_options())
 
     def apply(self, fn: Callable[..., PyTree], *, key: Any = None, data: PyTree = None) -> PyTree:

@@ -35,7 +35,7 @@ def summarize(
     """Summarise a pytree of arrays with leading (chain, draw) axes, after those of any `batch`.
 
     With `chains=False` there is no chain axis, and the diagnostics are left out. A constant
-    variable fails them, unless `excuse_constants` says, for its run, that it has nothing to explore.
+    variable fails them, unless `excuse_constants` says that its run has nothing stuck.
     """
     estimator = estimators.full_description if chains else estimators.description
     runs, leaves = len(batch), []

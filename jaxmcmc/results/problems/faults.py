@@ -80,8 +80,8 @@ def find_problems(
     if flags.missed_mode:
         yield Problem(
             "modes",
-            "The density has another mode, which the draws miss, since mc.run cannot add jumps. Use "
-            "mc.sample, which does; or mc.Tempering(); or mc.Auto(search=False) to stay in one mode.",
+            "The density has another mode, which the draws miss, since mc.run cannot add jumps. "
+            "Use mc.sample or mc.Tempering(), or mc.Auto(search=False) to stay in one mode.",
         )
 
     nan_gradients = _total(flags, "nan_gradient")
