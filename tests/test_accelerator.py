@@ -82,6 +82,7 @@ def test_flaws_are_found():
     assert flaws(jax.jit(on_host).lower(VECTOR["init"]).as_text())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", JOBS)
 def test_sample_lowers_for_cuda(name, monkeypatch):
     texts, lower = [], jax.stages.Traced.lower
@@ -103,6 +104,7 @@ def test_sample_lowers_for_cuda(name, monkeypatch):
     assert not [flaw for text in texts for flaw in flaws(text)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["Auto", "RandomWalk", "Gibbs"])
 def test_run_lowers_for_cuda(name):
     assert not flaws(for_cuda(lambda key: mc.run(key, **JOBS[name], chains=256), KEY))
@@ -177,6 +179,7 @@ def funnel_run(kernel, **sizes):
     return result.draws, result.stats, result.acceptance_rate
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::jaxmcmc.SamplingWarning")
 @pytest.mark.parametrize("kernel", [mc.Auto(), mc.NUTS(0.4, max_depth=5)], ids=["Auto", "NUTS"])
 def test_the_flat_loop_gives_the_draws_of_the_nested_ones(kernel, monkeypatch, unmapped):

@@ -1,4 +1,4 @@
-"""The other modules' known answers and invariance, through an accelerator's loops."""
+"""The other modules' known answers, through an accelerator's loops."""
 
 import jax
 import laws
@@ -11,7 +11,6 @@ from test_default import (  # noqa: F401
     too_coarse,
 )
 from test_gradient import test_nuts_tunes_itself_and_reports_depth_and_energy  # noqa: F401
-from test_invariance import KERNELS
 from test_known_answers import (  # noqa: F401
     expect_law,
     test_bounded_integer,
@@ -25,16 +24,10 @@ import jaxmcmc as mc
 
 KEY = jax.random.key(0)
 pytestmark = [
-    pytest.mark.slow,
+    pytest.mark.exhaustive,
     pytest.mark.usefixtures("accelerator"),
     pytest.mark.filterwarnings("error::jaxmcmc.SamplingWarning"),
 ]
-
-
-@pytest.mark.parametrize("name", KERNELS)
-def test_kernel_is_invariant(name):
-    (logdensity, exact, constraints), kernel = KERNELS[name]
-    assert mc.testing.invariance(KEY, logdensity, exact, kernel, constraints=constraints)
 
 
 @pytest.mark.parametrize("kernel", [mc.Auto(), mc.HMC(target_acceptance=0.98)], ids=["Auto", "HMC"])

@@ -117,6 +117,7 @@ def test_constraints(expect):
     expect(x["sorted"], [-0.8463, 0, 0.8463]), expect(x["shares"], [0.2, 0.3, 0.5])
 
 
+@pytest.mark.slow
 def test_scales_far_apart(expect_uniform):
     sds = np.logspace(-6, 6, SIZE)
     expect_uniform(stats.norm.cdf(vector("normal", ZEROS, scale=sds).draws / sds))
@@ -154,6 +155,7 @@ def test_no_gradient(expect_uniform):
     expect_uniform(stats.norm.cdf(x / [1, 10, 100]))
 
 
+@pytest.mark.slow
 @may_warn
 @pytest.mark.parametrize("seed", range(3))
 def test_the_funnel_is_never_wrong_and_quiet(seed, expect):
@@ -180,6 +182,7 @@ def test_a_chain_lost_where_there_is_no_mass_is_recovered(seed, expect):
     expect(last_chain_in_second_mode(-100, 1, seed).draws ** 2, 1)
 
 
+@pytest.mark.slow
 @may_warn
 @pytest.mark.parametrize(
     ("log_mass", "width"), [(0, 1), (-3, 1), (0, 0.01), (0, 10), (0, 100), (0, 1000), (5, 1000)]
@@ -243,6 +246,7 @@ def test_under_jit_and_vmap_in_float32_each_run_is_tuned_on_its_own(expect):
     assert "precision" in kinds(result)
 
 
+@pytest.mark.slow
 def test_under_bind(expect):
     sds = np.array([0.01, 100])
     sampler = mc.Auto().bind(lambda x: laws.normal(x / sds - 3))
@@ -269,6 +273,7 @@ def test_many_short_chains_keep_in_step_and_pass_nested_rhat():
     assert stats.kstest((result.draws[:, -1] - 30) / 0.01, "norm").pvalue > 1e-3
 
 
+@pytest.mark.slow
 def test_nested_rhat_catches_many_short_chains_that_have_not_mixed():
     with pytest.warns(mc.SamplingWarning, match="nested R-hat"):
         many("two wells", 0.0, STAYING, warmup=80)
@@ -303,6 +308,7 @@ def too_coarse():
     return retuned(vector("normal", ZEROS), step_size=1.0, repeats=1, independence_rate=0)
 
 
+@pytest.mark.slow
 def test_refinement_is_exact(too_coarse, unmapped):
     assert invariance("funnel", laws.draw_funnel, too_coarse, chains=30_000)
 

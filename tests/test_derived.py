@@ -184,7 +184,7 @@ def test_an_exact_family_without_a_proof_is_always_accepted():
     assert all(rate.min() == 1 for rate in result.block_acceptance.values())
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_plan_in_float32_under_jit_and_vmap(expect):
     """Variances far from 1, a missing value that is masked out, and a label."""
     base = np.array([4.1, 1.9, np.nan, 3.3, 2.2, 5.0])

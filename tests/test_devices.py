@@ -63,6 +63,7 @@ def close(found, expected):
     np.testing.assert_allclose(found, expected, atol=1e-9, strict=True)
 
 
+@pytest.mark.slow
 def test_the_layout_changes_no_chain(found, alone):
     expected = alone.draws, alone.warmup_draws, alone.acceptance_rate, alone.state.position
     jax.tree.map(close, found["fixed"], expected)

@@ -199,6 +199,7 @@ def test_a_bad_draw_spoils_only_its_variable(bad, draw):
     assert_array_equal(np.isnan(diagnostics.nested_rhat(x, 2)), [True, False])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("x64", [False, True])
 def test_under_jit_and_vmap(x64):
     base = ar1(0.5, (4, 101))
@@ -221,6 +222,7 @@ def test_booleans_under_jit():
     assert_allclose(jax.jit(diagnostics.convergence)(x), diagnostics.convergence(x), rtol=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("shape", "multiple"), [((4, 1000, 1000), 0.5), ((1000, 4000), 1.7)])
 def test_memory_is_bounded(shape, multiple, monkeypatch):
     monkeypatch.setattr(arrays, "cores", lambda: 1)

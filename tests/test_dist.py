@@ -197,6 +197,7 @@ def test_noise_has_its_laws_and_is_independent_across_slots_and_steps(dtype):
     assert np.abs(off_diagonal).max() < 4.5 / steps**0.5
 
 
+@pytest.mark.slow
 def test_one_proposal_serves_both_precisions():
     key, proposal = jax.random.key(0), dist.Normal(np.zeros(2), np.full(2, 2.0))
     model = key, lambda x: -x @ x / 2, np.zeros(2), mc.Independence(proposal)

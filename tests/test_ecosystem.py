@@ -102,7 +102,7 @@ def gamma_and_normal(p):
 START, POSITIVE = {"g": 1.0, "y": 0.0}, {"g": mc.constraints.positive}
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_blackjax_nuts_under_sample(expect, compiling):
     nuts = mc.BlackJAX(
         blackjax.nuts, step_size=1.0, inverse_mass_matrix=np.ones(2), max_num_doublings=6
@@ -140,6 +140,7 @@ def test_blackjax_kernels_as_gibbs_blocks_under_run(expect):
     assert not result.problems and 0.2 < result.block_acceptance["g"].mean() < 0.6
 
 
+@pytest.mark.slow
 @quiet
 def test_a_blackjax_step_costs_no_extra_evaluation_and_sees_its_closure():
     scale = [1e-9]
@@ -258,7 +259,7 @@ def test_activations_inside_a_deep_network_stay_functions():
     assert all(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(sampler.step(KEY, state)))
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("make", [equinox_model, linen_model, nnx_model])
 def test_networks_are_positions(make, expect, tmp_path):
     start, predict = make()

@@ -38,6 +38,7 @@ def whitened_draws(seed, condition, kernel, **options):
     return (result.draws - 30) @ whitener
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stretch", [0.0, 0.1, 1.0])
 def test_fewer_walkers_than_dimensions_mix_at_any_conditioning(stretch, expect):
     sizes = []
@@ -86,7 +87,7 @@ def test_the_reported_error_matches_the_spread_over_runs():
     assert np.mean(scores**2) == pytest.approx(1, abs=4 * (2 / scores.size) ** 0.5)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_many_walkers_hop_between_the_modes_that_they_start_in(expect):
     def logdensity(x):
         return jnp.logaddexp(np.log(0.2) - (x + 50) ** 2 / 2, np.log(0.8) - (x - 50) ** 2 / 2)

@@ -74,6 +74,7 @@ def test_nuts_names_a_gradient_that_is_not_finite_at_the_start():
         mc.run(KEY, lambda x: -jnp.sqrt(x**2), 0.0, mc.NUTS())
 
 
+@pytest.mark.slow
 @may_warn
 def test_nuts_counts_nan_and_infinite_proposals_apart_from_divergences(expect):
     result = laws.fit("unguarded gamma", 1.0, mc.NUTS(0.5), draws=20_000)
@@ -139,6 +140,7 @@ def test_mala_hmc_and_auto_as_blocks_that_depend_on_each_other(expect):
     assert np.all(result.stats["a.n_steps"] == 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kernel", [mc.MALA(0.5), mc.NUTS(0.5)], ids=["MALA", "NUTS"])
 def test_the_cached_density_and_gradient_equal_fresh_ones(kernel):
     def logdensity(x):

@@ -144,7 +144,7 @@ def test_under_run_in_float32_with_traced_data(expect):
     check_groups(jax.device_get(fit(arguments["data"])), exact, expect)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_many_chains_on_an_accelerator(accelerator, expect):
     arguments, exact = groups_problem(8, 2, 0.3)
     result = mc.sample(KEY, **arguments, chains=256, draws=200)
@@ -238,6 +238,7 @@ def test_the_map_is_invariant_and_would_be_caught_without_its_jacobian(monkeypat
     jax.clear_caches()
 
 
+@pytest.mark.slow
 def test_a_funnel_that_remains_is_named():
     def density(p):  # a logistic prior, which is not recognised
         prior = stats.logistic.logpdf(p["a"], 0, p["tau"]).sum() + normal(p["tau"])

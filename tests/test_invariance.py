@@ -107,12 +107,22 @@ KERNELS = {
     ),
 }
 
-SLOW = {"MALA", "HMC", "NUTS"}
+
+def marked(quick, slow):
+    """The kernels that are in neither list are for an exhaustive run."""
+    marks = {name: [] for name in quick} | dict.fromkeys(slow, pytest.mark.slow)
+    return [pytest.param(name, marks=marks.get(name, pytest.mark.exhaustive)) for name in KERNELS]
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name in SLOW)) for name in KERNELS]
-)
+QUICK = ["fixed walk", "Metropolis-Hastings", "Auto", "Gibbs, exact blocks"]
+
+
+@pytest.mark.parametrize("name", marked([], ["fixed walk", "NUTS", "Auto", "Gibbs, exact blocks"]))
+def test_kernel_is_invariant_in_an_accelerators_loops(name, accelerator):
+    test_kernel_is_invariant(name)
+
+
+@pytest.mark.parametrize("name", marked(QUICK, KERNELS.keys() - QUICK))
 def test_kernel_is_invariant(name):
     (logdensity, exact, constraints), kernel = KERNELS[name]
     report = mc.testing.invariance(

@@ -107,6 +107,7 @@ def correlated(p):
     return -(p["x"] ** 2 - 1.8 * p["x"] * p["y"] + p["y"] ** 2) / 0.38
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("library", "order"), [(dist, "yx"), (numpyro, "xy")])
 def test_an_exact_block_beside_a_walk(library, order, expect, expect_law, tmp_path):
     blocks = {"x": WALK, "y": mc.Conditional(lambda p: library.Normal(0.9 * p["x"], 0.19**0.5))}
@@ -189,7 +190,7 @@ def test_so_does_a_normal_of_infinite_width():
         mc.sample(KEY, normal, 1.0, WALK, data=(0.0, np.inf))
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_wide_density_does_not():
     wide = constraints.interval(0, 1e12)
     assert not mc.sample(KEY, lambda x: 0.0, 1.0, WALK, constraints=wide, draws=5000).problems
@@ -203,6 +204,7 @@ def test_narrow_normals(init, mean, sd, expect_law):
     expect_law(x, mean, sd**2)
 
 
+@pytest.mark.slow
 def test_run_in_float32_reports_too_little_precision():
     assert "precision" in kinds(mc.run(KEY, normal, 1e6, WALK, data=(1e6, 0.01)))
 
@@ -230,6 +232,7 @@ def test_draws_that_underflow_do_not_break_the_next_block(expect):
     expect(x["next"] - np.log(x["rate"]) - np.log(x["shares"]).sum(axis=-1), 0)
 
 
+@pytest.mark.slow
 def test_the_funnel_is_never_wrong_and_quiet():
     def funnel(x):
         return -(x[0] ** 2) / 18 - 4.5 * x[0] - jnp.sum(x[1:] ** 2) * jnp.exp(-x[0]) / 2

@@ -79,12 +79,14 @@ def assert_same(got, expected):
         np.testing.assert_allclose(a, b, rtol=1e-10, atol=1e-12)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("function", [arrays, indices, branches, scans, loops, keys])
 def test_lanes_agree_with_vmap(function, x64):
     rows = RNG.normal(size=(6, 6))  # square, so that no shape would reveal a swapped axis
     assert_same(*jax.jit(lambda x: (in_lanes(function)(x), jax.vmap(function)(x)))(rows))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("width", [1, 16, 64])
 def test_stragglers_and_remainders_change_nothing(width, x64):
     rows = RNG.normal(size=(41, 6))
@@ -107,6 +109,7 @@ def test_the_batch_stays_last(x64):
     assert [shape for shape in shapes if 37 in shape[:-1]] == [(37, 6)]  # the result alone
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", [(3,), (11,), (2, 3), (16,), (257,), (0,)])
 def test_padding_changes_no_random_number(shape):
     def draw(word):

@@ -87,7 +87,7 @@ JOBS = {
 }
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("settings", JOBS.values(), ids=JOBS)
 def test_dying_in_any_write_loses_nothing(settings, path, save_often, monkeypatch):
     unbroken, stages = sample(**settings), set()
@@ -364,6 +364,7 @@ def test_ctrl_c_before_the_first_draw_is_an_interrupt(path, monkeypatch):
     assert_same(*(sample(kernel=FIXED, warmup=5000, checkpoint=each) for each in (path, None)))
 
 
+@pytest.mark.slow
 def test_a_dict_of_scalars_takes_the_steps_and_the_work_of_one_vector():
     def one_step(position):
         sampler = mc.RandomWalk(0.01).bind(lambda p: normal(jnp.hstack(jax.tree.leaves(p)), 0))

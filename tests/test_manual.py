@@ -12,7 +12,7 @@ import jaxmcmc as mc
 
 ROOT = Path(__file__).parents[1]
 PAGES = {path.name: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
-CHEAP = {"importance.md"}
+CHEAP = {"README.md"}
 
 
 def text(page):

@@ -63,6 +63,7 @@ def test_a_density_with_a_loop_or_a_callback_is_not_searched(monkeypatch):
     assert not mc.sample(KEY, solved, 0.0).problems
 
 
+@pytest.mark.slow
 def test_run_reports_a_mode_that_it_misses_and_no_other():
     def fit(far):
         return mc.run(KEY, classic, 0.0, data=far)

@@ -184,6 +184,7 @@ def open_ended():
     numpyro.sample("above", dist.TruncatedNormal(floor, low=floor, high=jnp.inf))
 
 
+@pytest.mark.slow
 def test_a_start_between_infinite_bounds():
     posterior = mc.from_numpyro(open_ended)
 
@@ -197,7 +198,7 @@ def test_a_start_between_infinite_bounds():
     assert all(np.isfinite(x).all() for x in jax.tree.leaves(lp_and_gradient))
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_infinite_bounds(expect):
     result, half = mc.from_numpyro(open_ended).sample(KEY, draws=2000), np.sqrt(2 / np.pi)
     x = result.draws
@@ -214,7 +215,7 @@ def abundance(rate_prior):
     numpyro.sample("y", dist.Binomial(n, 0.5), obs=COUNTS)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_latent_count_starts_above_the_observed_ones(expect):
     result = mc.from_numpyro(abundance, dist.Exponential(0.02)).sample(KEY, draws=3000)
     n = np.arange(24, 200)
@@ -238,6 +239,7 @@ def rough():
     numpyro.factor("root", jnp.where(x > 3, jnp.sqrt(x - 3), 0))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "model",
     [
@@ -284,7 +286,7 @@ def test_rounding_does_not_push_a_simplex_out_of_its_support():
     assert np.isfinite(jax.jit(mc.from_numpyro(shares).logdensity)({"w": w}))
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_long_simplex_in_float32(expect):
     result = mc.from_numpyro(shares).sample(KEY, dtype=np.float32)
     expect(np.sum(result.draws["w"] ** 2, axis=-1), 2 / 201)
@@ -300,6 +302,7 @@ def regression(x, y, mask=True):
 GAP = np.array([1.0, np.nan, 2.0])
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Out-of-support")
 @pytest.mark.parametrize(
     ("arguments", "message"),

@@ -20,6 +20,7 @@ def test_normal(example, expect, capsys):
     assert np.all(result.acceptance_rate == 1)
 
 
+@pytest.mark.slow
 def test_change_point(example, expect):
     model = example("change_point")
     data = model.simulate()

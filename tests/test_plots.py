@@ -57,6 +57,7 @@ def test_importing_does_not_load_matplotlib():
     assert subprocess.check_output([sys.executable, "-c", code], cwd=root).strip() == b"False"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("plot", PLOTS)
 @pytest.mark.parametrize("count", [2, 20])
 def test_degenerate_variables_and_odd_names_get_their_panels(plot, count):

@@ -84,7 +84,7 @@ def test_chains_in_a_heavy_tail_are_not_in_another_mode(name):
     assert np.abs(result.draws).min(axis=1).max() > 100 and "outliers" not in kinds(result)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_many_short_chains_on_a_student_t_raise_nothing():
     def student(x, df):
         return -(df + 1) / 2 * jnp.sum(jnp.log1p(x**2 / df))
@@ -111,6 +111,7 @@ def model(odds, *groups, penalty=np.inf):
     return np.array(odds, float), penalties
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("penalty", [np.inf, 20.0])
 @pytest.mark.parametrize("interface", [mc.sample, mc.run])
 def test_labels_that_must_change_together(penalty, interface):
@@ -127,6 +128,7 @@ def test_labels_that_are_loosely_tied_are_right(expect):
     assert not result.problems
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "groups", [[], [[3, 4]], [[2, 37]], [[5, 11, 12, 30]], [[1, 2, 3], [33, 35, 36]]]
 )
@@ -222,6 +224,7 @@ def test_an_integer_that_cannot_step_is_not_settled():
 # Real entries that never move
 
 
+@pytest.mark.slow
 def test_constants_of_a_constraint_and_of_keep(tmp_path):
     def keep(p):
         effects = jnp.concatenate([jnp.zeros(1), p["b"]])
@@ -260,7 +263,7 @@ def test_a_parameter_that_is_stuck_is_still_reported(keep, chains):
     assert "inf" in str(result.summary())
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_deterministic_site_with_a_reference_level():
     import numpyro
 
@@ -320,6 +323,7 @@ def lps(target, positions):
     return jax.vmap(jax.vmap(target.lp_inside))(positions)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("interface", "keep"),
     [(mc.sample, lambda p: p["mu"]), slow(mc.run, None)],

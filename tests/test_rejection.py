@@ -172,6 +172,7 @@ def test_a_nan_in_the_data_is_named():
         mc.rejection(KEY, beta, UNIT, draws=100_000, data=(np.nan, 1.0, 1.0))
 
 
+@pytest.mark.slow
 def test_a_pytree_with_an_integer_a_simplex_and_a_foreign_distribution():
     proposal = {
         "k": mc.dist.Categorical(logits=np.zeros(3)),

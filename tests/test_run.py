@@ -52,6 +52,7 @@ def test_a_wide_interval_is_not_called_improper():
     assert not mc.run(KEY, lambda x: 0.0, 1.0, FIXED, constraints=wide, draws=4000).problems
 
 
+@pytest.mark.slow
 def test_run_goes_on_from_its_state_under_scan(expect):
     def stage(state, inputs):
         key, centre = inputs

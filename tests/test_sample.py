@@ -42,6 +42,7 @@ def assert_same(a, b):
     jax.tree.map(np.testing.assert_array_equal, a, b)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("chains", [4, 35])
 def test_threads_and_the_progress_bar_change_no_bit(chains, monkeypatch, capsys):
     monkeypatch.setattr(threads, "cores", lambda: 1)
@@ -329,6 +330,7 @@ class Model:
     rest: dict
 
 
+@pytest.mark.slow
 def test_nested_positions_with_dotted_names(expect):
     def logdensity(m):
         terms = normal(m.pair.low, -1) + normal(m.pair.high, 2) + normal(m.rest["v"][0], 3)

@@ -126,6 +126,7 @@ def test_a_negligible_tail_raises_no_alarm(data):
         assert stats.kstest(result.draws, stats.t(data[0], 0, data[1]).cdf).pvalue > 0.001 / 5
 
 
+@pytest.mark.slow
 def test_one_heavy_leaf_among_several_under_a_trace():
     def logdensity(p, df):
         return student(p["scale"], (df, 1.0)) - jnp.sum(p["x"] ** 2) / 2 + p["on"]
@@ -139,6 +140,7 @@ def test_one_heavy_leaf_among_several_under_a_trace():
     assert "tails" in [p.kind for p in problems] and all(p.startswith("Run 0") for p in problems)
 
 
+@pytest.mark.slow
 def test_the_probe_stays_within_the_support_of_the_proposal():
     def on_host(x):
         assert np.all(x > 0)
@@ -177,6 +179,7 @@ def test_jit_gives_the_same_draws_at_one_precision():
     assert traced.pareto_k == pytest.approx(result.pareto_k)
 
 
+@pytest.mark.slow
 def test_vmap_over_a_value_that_the_density_closes_over():
     def draw(mean):
         return mc.sir(KEY, lambda x: -((x - mean) ** 2) / 2, WIDE, proposals=20_001, draws=2000)

@@ -37,8 +37,8 @@ def constrained(seed, data):
     return mc.smc(jax.random.key(seed), mixtures.half_positive, proposal, particles=2000, **model)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("seed", range(3))
-@pytest.mark.slow
 def test_scattered_modes_from_a_proposal_that_breaks_the_constraint(seed):
     data = mixtures.scattered(seed)
     data["means"][:, 2] /= 8
@@ -121,7 +121,7 @@ def students(x, df):
     return t.logpdf(x, df).sum()
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_tails_that_no_particle_reaches_are_reported():
     for key in jax.random.split(KEY, 4):
         with pytest.warns(mc.SamplingWarning, match="tails are heavier"):

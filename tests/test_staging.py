@@ -145,6 +145,7 @@ def numbered(a, n):
     return logdensity
 
 
+@pytest.mark.slow
 def test_numbers_are_arguments(x64):
     first = staged(numbered(1.0, 1))
     for numbers in (1.0, 1), (2.0, 2), (0.5, 3):
@@ -178,7 +179,7 @@ def gamma_with(shape, rate, shift):
     return lambda x: (shape - 1) * jnp.log(x + shift) - rate * x
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_conjugate_block_shares_its_program_as_far_as_its_proof_holds(compiling, expect):
     def draws(*numbers):
         options = {"constraints": mc.constraints.positive, "warmup": 200, "draws": 2000}
@@ -280,6 +281,7 @@ def test_a_callback_gets_and_returns_float64_in_any_thread(caller):
     assert set(SEEN) == {np.dtype(float)}
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     "logdensity",
     [

@@ -33,7 +33,7 @@ def test_example(expect, capsys):
     assert "Round trips" in capsys.readouterr().out
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_twenty_dimensions_from_either_mode(expect):
     data = mixtures.unequal_pair(20)
     for start in data["means"]:
@@ -222,6 +222,7 @@ class Jumps(mc.Kernel):
         return self.locate(target, value), mc.Info(jnp.asarray(True), {}, {})
 
 
+@pytest.mark.slow
 def test_jumps_are_exact_whatever_the_mixture():
     def exact(key):
         return jax.random.exponential(key, (2,))

@@ -87,6 +87,7 @@ def test_passes_a_right_kernel(check, name):
     assert repr(report).startswith("Passed")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("check", CHECKS)
 @pytest.mark.parametrize("name", WRONG)
 def test_catches_a_planted_fault(check, name):
@@ -98,7 +99,7 @@ def test_catches_a_planted_fault(check, name):
         assert max(map(abs, report.scores.values())) > 2 * report.limit
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("check", [mc.testing.geweke, mc.testing.calibration])
 def test_joint_checks_pass_a_tuned_kernel_and_catch_one_that_ignores_the_data(check):
     assert check(KEY, joint, prior, simulate, mc.RandomWalk(), **MODEL)
@@ -116,6 +117,7 @@ def test_invariance_catches_right_margins_with_a_wrong_correlation():
     assert [f.split(" is off")[0] for f in report.failures] == ["the correlation of x[0] and x[1]"]
 
 
+@pytest.mark.slow
 def test_invariance_takes_the_tuning_of_an_earlier_run():
     model = {"data": Y, **MODEL}
     state = mc.sample(KEY, joint, 1.0, mc.RandomWalk(), diagnose=False, **model).state
@@ -124,6 +126,7 @@ def test_invariance_takes_the_tuning_of_an_earlier_run():
     assert "x" in report.stuck
 
 
+@pytest.mark.slow
 def test_exact_draws_outside_the_support_are_refused():
     with pytest.raises(ValueError, match="exact draws"):
         mc.testing.invariance(KEY, joint, jax.random.normal, Walk(), data=Y, chains=1000, **MODEL)

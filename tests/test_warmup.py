@@ -46,6 +46,7 @@ def assert_moments(tau, mean, sd):
     assert abs(tau.std() - sd) < 4 * sd / ess**0.5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("seed", "tau", "warmup"), [(0, 1.0, None), (1, 0.05, None), (2, 20.0, None), (3, 1.0, 3000)]
 )
@@ -63,13 +64,14 @@ def test_nor_where_the_data_allow_no_spread_at_all(seed):
     assert result.stats["n_steps"].mean() < 1000
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("kernel", [mc.NUTS(), slow(mc.HMC())], ids=["NUTS", "HMC"])
 def test_nor_under_a_named_kernel_with_no_map(kernel, unmapped):
     for seed in range(2):
         assert_moments(fit_centred(125.16, seed, kernel, draws=2000).draws, 0.660, 0.185)
 
 
+@pytest.mark.slow
 def test_an_undeclared_angle_keeps_to_the_budget():
     result = mc.sample(jax.random.key(0), lambda x: 2 * jnp.cos(x), 0.0, draws=200)
     assert result.stats["n_steps"].mean() < 1000 and result.problems
@@ -83,6 +85,7 @@ def spike_and_ridge(x, data):
     return jnp.logaddexp(np.log(0.01) + spike, np.log(0.99) + ridge)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("narrow", "width"), [(2, 1e-3), (1, 1e-6), (5, 1e-2)])
 def test_a_mode_is_not_given_up_for_its_shape(narrow, width):
     widths = np.where(np.arange(SIZE) < narrow, width, 1)
@@ -130,6 +133,7 @@ def test_keeping_the_warm_up_changes_no_draw(warmup):
     assert warmup in (None, kept.warmup_draws.shape[1])
 
 
+@pytest.mark.slow
 def test_a_nan_gradient_is_named_if_the_run_suffers():
     def logdensity(x):
         return laws.normal(x * jnp.logspace(0, 2, len(x))) + 0 * jnp.sum(jnp.sqrt(0 * x))

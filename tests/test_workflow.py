@@ -219,6 +219,7 @@ def test_an_observed_site_with_no_plate_is_drawn_whole_and_new_groups_are_checke
         posterior.predict(KEY, fit, np.array([2]), None, groups=3)
 
 
+@pytest.mark.slow
 def test_a_longer_scan_forecasts(fit, expect):
     def walk(length, y=None):
         def step(level, y):
