@@ -1,5 +1,7 @@
 """Densities in NumPy and SciPy, and the kernel that they get by default."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -85,13 +87,14 @@ class SolverError(Exception):
     pass
 
 
+@dataclasses.dataclass  # and so unhashable
 class Fragile:
-    limit, error = np.inf, SolverError
+    limit: float = np.inf
 
     def __call__(self, x):
         if abs(x) > self.limit:
             self.culprit = float(x)
-            raise self.error("it did not converge")
+            raise SolverError("it did not converge")
         return -(x**2) / 2
 
 
@@ -105,8 +108,8 @@ def test_the_functions_own_error_names_the_position_and_a_checkpoint_survives(tm
         mc.sample(*arguments, draws=5000, warmup=0, checkpoint=path)
     assert repr(function.culprit) in caught.value.__notes__[0]
     assert "__call__" in [entry.name for entry in caught.traceback]
-    function.limit = np.inf
-    resumed = mc.sample(*arguments, draws=5000, warmup=0, checkpoint=path)
+    mended = mc.blackbox(lambda x: -(x**2) / 2)
+    resumed = mc.sample(KEY, mended, 0.0, WALK, draws=5000, warmup=0, checkpoint=path)
     np.testing.assert_array_equal(resumed.draws, whole.draws)
 
 

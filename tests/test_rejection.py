@@ -216,8 +216,7 @@ def test_under_vmap_failures_are_flags_and_nan_draws():
         ("Run 3", "acceptance"),
         ("Run 4", "setting"),
     ]
-    with pytest.raises(ValueError, match="Pick one first"):
-        results.summary()
+    assert np.isnan(results.summary()["x"]["mean"]).tolist() == [False, True, True, True, True]
 
 
 def test_too_little_precision_is_reported():

@@ -63,7 +63,7 @@ class Cost(NamedTuple):
     ragged: bool
     in_step: bool
     """As for a kernel."""
-    blackbox: bool
+    blackbox: bool = False
     """Whether the density runs in Python, which is then called once for all chains."""
 
 

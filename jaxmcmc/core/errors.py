@@ -49,7 +49,7 @@ _SHAPES = "Numbers that set a shape or a loop's length belong in a closure, not 
 _BLACKBOX = " To keep the function as it is, in NumPy or SciPy, pass mc.blackbox(logdensity)."
 _LISTS = "A list or tuple stays one. For a vector, start from an array: jnp.array([0.0, 0.0])."
 
-_SOLVER = "EquinoxRuntimeError"
+_SOLVER = "EquinoxRuntimeError"  # what Diffrax, Lineax and Optimistix raise
 _FAILED_SOLVE = (
     "A sampler tries extreme parameters, and a solve that fails there must reject the proposal. "
     "With Diffrax, pass throw=False, and return "
@@ -110,19 +110,14 @@ def callback_errors() -> Iterator[None]:
         number = re.search(r"jaxmcmc callback error (\d+)", str(report))
         if error := _carried.pop(int(number[1]), None) if number else None:
             raise error from error.__cause__
-        if "throw=False" not in str(getattr(report, "__notes__", "")) and re.search(
-            _SOLVER, str(report)
-        ):
+        if _SOLVER in str(report) and _FAILED_SOLVE not in getattr(report, "__notes__", ()):
             report.add_note(_FAILED_SOLVE)
         raise
 
 
 def shown(position: PyTree, exactly: bool = False) -> str:
     """On one line, for a message."""
-    limits = (
-        {"threshold": 1000, "floatmode": "unique"} if exactly else {"threshold": 8, "precision": 6}
-    )
-    with np.printoptions(**limits):
+    with np.printoptions(threshold=1000 if exactly else 8, precision=17 if exactly else 6):
         return " ".join(str(jax.tree.map(lambda x: x if x.ndim else x.item(), position)).split())
 
 

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable
+from types import MethodType
 from typing import Any
 
 import jax
@@ -27,7 +28,7 @@ def blackbox(
         gradient: Takes the same arguments, and returns an array for each leaf of the position.
         vectorized: Whether both take the positions of all chains, stacked along a first axis.
     """
-    for name, function in {"fn": fn, "gradient": gradient or fn}.items():
+    for name, function in {"fn": fn, "gradient": fn if gradient is None else gradient}.items():
         if not callable(function):
             raise TypeError(f"blackbox: {name} must be a function; got {function!r}.")
 
@@ -37,10 +38,10 @@ def blackbox(
         rest, layout = jax.tree.flatten(keep_order(data))
         leaves, arrays = list(map(jnp.asarray, leaves)), [x for x in rest if _is_array(x)]
         others = tuple(None if _is_array(x) else _Same(x) for x in rest)
-        call = _Call(fn, None, bool(vectorized), structure, layout, others)
+        call = _Call(_Same(fn), None, bool(vectorized), structure, layout, others)
         if gradient is None:
             return call.send(leaves, arrays)[0]
-        return _differentiable(call, gradient, leaves, arrays)
+        return _differentiable(call, _Same(gradient), leaves, arrays)
 
     return logdensity
 
@@ -49,8 +50,8 @@ def blackbox(
 class _Call:
     """The host's side. Equal calls share a compiled program."""
 
-    fn: Callable[..., Any]
-    gradient: Callable[..., Any] | None
+    fn: _Same
+    gradient: _Same | None
     vectorized: bool
     structure: Any
     layout: Any
@@ -85,9 +86,8 @@ class _Call:
         rows = [_copied(x, batch).reshape((count, *x.shape[len(batch) :])) for x in leaves]
         data = self._data(arrays, len(batch)) if self.layout.num_nodes > 1 else ()
         chosen: Any = range(count)
-        if not math.isfinite(
-            sum([sum(x.ravel().tolist()) for x in rows])
-        ):  # an overflow has no density
+        # An overflow has no density. For so few numbers, Python's sum is the quickest test.
+        if not math.isfinite(sum([sum(x.ravel().tolist()) for x in rows])):
             finite = [np.isfinite(x).reshape(count, -1).all(axis=1) for x in rows]
             chosen = np.flatnonzero(np.all(finite, axis=0))
             for table in tables:
@@ -108,11 +108,11 @@ class _Call:
         """At one row, or at an array of them. Each call gets a copy, which it may write into."""
         position = self.structure.unflatten
         try:
-            lp = self.fn(position([x[index].copy() for x in rows]), *data)
+            lp = self.fn.value(position([x[index].copy() for x in rows]), *data)
             plain = isinstance(lp, float) and not self.vectorized
             tables[0][index] = lp if plain else _numbers(lp, np.shape(index), "logdensity")
             if self.gradient:
-                slopes = self.gradient(position([x[index].copy() for x in rows]), *data)
+                slopes = self.gradient.value(position([x[index].copy() for x in rows]), *data)
                 for table, slope in zip(tables[1:], self.structure.flatten_up_to(slopes)):
                     table[index] = _numbers(slope, table[index].shape, "gradient")
         except Exception as error:
@@ -123,17 +123,18 @@ class _Call:
             raise
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
 class _Same:
-    """Any object, as a part of a program's identity."""
+    """Any object, as part of a program's identity. A checkpoint sees none of it, so that it takes
+    a mended function."""
 
-    value: Any
+    def __init__(self, value: Any) -> None:
+        self.value, self._key = value, value if isinstance(value, str | MethodType) else id(value)
 
     def __hash__(self) -> int:
-        return id(self.value)
+        return hash(self._key)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Same) and self.value is other.value
+        return isinstance(other, _Same) and self._key == other._key
 
 
 def _is_array(x: Any) -> bool:
