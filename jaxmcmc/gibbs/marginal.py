@@ -198,7 +198,7 @@ def _tables(target: Target, count: int, reals: list[Any]) -> tuple[jax.Array, li
 
 def _log_total(table: jax.Array) -> jax.Array:
     """`logsumexp(table, axis=0).sum()`, with one logarithm for a product of several sums."""
-    peak = jax.lax.stop_gradient(table.max(axis=0))
+    peak = jax.lax.stop_gradient(table.max(axis=0, keepdims=True))
     sums = jnp.exp(table - jnp.where(jnp.isfinite(peak), peak, 0)).sum(axis=0).ravel()
     fixed = jnp.maximum(jax.lax.stop_gradient(sums), 1)  # as each is, unless its peak is -inf
     # No sum exceeds the number of values, so this many cannot overflow.

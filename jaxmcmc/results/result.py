@@ -78,7 +78,8 @@ class Result(BaseResult):
         stuck = np.zeros(self._batch_shape, bool)
         if self.saved:
             for problem in self.saved.problems:
-                stuck[split_run(problem)[0]] |= problem.kind == "constant"
+                index, _ = split_run(problem)  # a run that was picked out has its batch's problems
+                stuck[index if len(index) == stuck.ndim else ()] |= problem.kind == "constant"
         else:
             for index in np.ndindex(stuck.shape):
                 run = take(self, index)
