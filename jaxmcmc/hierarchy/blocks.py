@@ -3,19 +3,23 @@
 import dataclasses
 import functools
 from collections.abc import Iterator
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 lazy from scipy.sparse import coo_array, csgraph
 
 from jaxmcmc.core.names import element_name
 from jaxmcmc.core.target import Target
+from jaxmcmc.hierarchy.effects import Effect, find_effects, predictors
 from jaxmcmc.hierarchy.factors import FEW
 from jaxmcmc.hierarchy.terms import Term, Terms
 from jaxmcmc.tracing.graph import Node, upstream
 
 MOST_DENSE = 512
 """The most coordinates that are factorised as a dense matrix."""
+
+_MOST_RIDGE = 128
+"""The most non-centred effects that are factorised anew for every gradient."""
 
 _WIDEST_BAND = 4
 
@@ -24,7 +28,7 @@ _WIDEST_BAND = 4
 class Block:
     members: np.ndarray
     """Coordinates, shaped (member, group). The prior couples only the members of one group."""
-    form: Literal["banded", "dense", "spectral"]
+    form: Literal["banded", "dense", "ridge", "spectral"]
     width: int
     """How far apart two coupled members can be."""
     terms: tuple[Node, ...]
@@ -32,21 +36,23 @@ class Block:
     """Whether those terms are all that the density has to say of it, so that it needs no site."""
     depth: int = 0
     """Its prior may read blocks of a lower depth."""
+    effects: tuple[Effect, ...] = ()
+    """The non-centred ones among its members."""
 
     @property
     def coupled_site(self) -> bool:
         return self.form != "banded" or 0 < self.width == len(self.members) - 1
 
 
-def find_blocks(terms: Terms) -> list[Block]:
-    """In order of depth."""
+def find_blocks(terms: Terms, recentre: bool) -> list[Block]:
+    """In order of depth. Non-centred effects count only with `recentre`."""
     usable = [term for term in terms.found if not _parents(terms, term)[_support(term)].any()]
     families: list[list[Term]] = []
     for term in filter(functools.partial(_has_unknown_scale, terms), usable):
         near = [each for each in families if np.isin(_support(term), _support(*each)).any()]
         families = [each for each in families if all(each is not other for other in near)]
         families.append([term, *(other for each in near for other in each)])
-    blocks, reads = [], []
+    blocks = []
     for family in families:
         support, own = _support(*family), {term.node for term in family}
         for term in usable:
@@ -55,7 +61,9 @@ def find_blocks(terms: Terms) -> list[Block]:
                 family.append(term)
         if block := _block(terms, family):
             blocks.append(block)
-            reads.append(np.any([_parents(terms, term) for term in family], axis=0))
+    if recentre:
+        blocks += _non_centred(terms, usable, blocks)
+    reads = [terms.coordinates(_scales(terms, x) | _shifts(terms, x)) for x in blocks]
     depths = _depths([[bool(mask[block.members].any()) for block in blocks] for mask in reads])
     ordered = (dataclasses.replace(block, depth=depth) for block, depth in zip(blocks, depths))
     return list(_merged(sorted(ordered, key=lambda block: block.depth)))
@@ -63,8 +71,7 @@ def find_blocks(terms: Terms) -> list[Block]:
 
 def scale_names(target: Target, terms: Terms, blocks: list[Block]) -> tuple[str, ...]:
     """The parameters that scale the blocks."""
-    used = frozenset().union(*(block.terms for block in blocks))
-    scales = frozenset().union(*(x.residual.scales for x in terms.found if x.node in used))
+    scales = [each for block in blocks for each in _scales(terms, block)]
     mask, names = terms.coordinates(scales), list[str]()
     pieces = np.split(mask, np.cumsum([np.prod(shape, dtype=int) for shape in target.free_shapes]))
     for leaf, piece in zip(target.leaves, pieces):
@@ -74,6 +81,15 @@ def scale_names(target: Target, terms: Terms, blocks: list[Block]) -> tuple[str,
             indices = np.argwhere(piece.reshape(leaf.shape))
             names += [element_name(leaf.name, tuple(index)) for index in indices]
     return tuple(names)
+
+
+def _scales(terms: Terms, block: Block) -> frozenset[Node]:
+    own = (term.residual for term in terms.found if term.node in block.terms)
+    return frozenset().union(*(each.scales for each in (*own, *block.effects)))
+
+
+def _shifts(terms: Terms, block: Block) -> frozenset[Node]:
+    return frozenset().union(*(x.residual.shifts for x in terms.found if x.node in block.terms))
 
 
 def _support(*terms: Term) -> np.ndarray:
@@ -109,6 +125,43 @@ def _block(terms: Terms, family: list[Term]) -> Block | None:
     if narrow:
         return Block(members, "banded", width, nodes, exact)
     return Block(members, "dense", width, nodes, exact) if len(members) <= MOST_DENSE else None
+
+
+def _non_centred(terms: Terms, usable: list[Term], centred: list[Block]) -> list[Block]:
+    """Where a matrix couples the effects, the rest of their linear predictor joins the block."""
+    fixed = [x for x in usable if not x.residual.scales and x.residual.taps.shape[1] == 1]
+    free, standard = np.ones(terms.size, bool), np.zeros(terms.size, bool)
+    for block in centred:
+        free[block.members] = False
+    for term in fixed:
+        standard[_support(term)] = True
+    effects, blocks = find_effects(terms, standard & free), []
+    scaled = terms.coordinates(each.node for each in effects)
+
+    def add(group: list[Effect], locations: Any = False) -> bool:
+        own = terms.coordinates(each.source for each in group) & free
+        support = np.flatnonzero(own | (locations & free & ~scaled))
+        nodes = tuple(term.node for term in fixed if own[_support(term)].any())
+        scales = {each.scales for each in group}
+        rescaled = len(scales) == 1 and all(each.size == 1 for each in scales.pop())
+        if group[0].coupled and 1 < len(support) <= (MOST_DENSE if rescaled else _MOST_RIDGE):
+            form: Any = "spectral" if rescaled else "ridge"
+            block = Block(support[:, None], form, len(support) - 1, nodes, False)
+        elif not group[0].coupled:
+            block = Block(support[None], "banded", 0, nodes, False)
+        else:
+            return False
+        if own.any():
+            touching = (x for x in effects if own[terms.selections[x.source]].any())
+            blocks.append(dataclasses.replace(block, effects=tuple(touching)))
+            free[support] = False
+        return True
+
+    for group, locations in predictors(terms, [each for each in effects if each.coupled]):
+        add(group, locations)
+    for effect in effects:
+        add([effect])
+    return blocks
 
 
 def _groups(support: np.ndarray, taps: list[np.ndarray], size: int) -> tuple[np.ndarray, int]:
@@ -150,5 +203,7 @@ def _merged(blocks: list[Block]) -> Iterator[Block]:
         yield from (block for block in level if block.width)
         if plain := [block for block in level if not block.width]:
             members = np.sort(np.concatenate([block.members.ravel() for block in plain]))[None]
-            terms = tuple(term for block in plain for term in block.terms)
-            yield Block(members, "banded", 0, terms, all(block.exact for block in plain), depth)
+            terms = tuple(dict.fromkeys(term for block in plain for term in block.terms))
+            effects = tuple(dict.fromkeys(each for block in plain for each in block.effects))
+            exact = all(block.exact for block in plain)
+            yield Block(members, "banded", 0, terms, exact, depth, effects)

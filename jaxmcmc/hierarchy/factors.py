@@ -33,6 +33,8 @@ class Site(Struct):
     precision: Any
     basis: Any = None
     """If there is a `Basis`, the site is one for the coefficients in it."""
+    scale: Any = None
+    """For non-centred effects, the value of their scales at which the site holds as it stands."""
 
 
 class Basis(NamedTuple):
@@ -51,6 +53,15 @@ class Map(NamedTuple):
     """Up to a constant."""
     sd: jax.Array
     """Roughly, the finest scale on which each member must be resolved."""
+
+    def divided(self, ratio: jax.Array) -> Map:
+        """The map to theta / ratio."""
+        return Map(
+            lambda z: self.forward(z) / ratio,
+            lambda x: self.inverse(x * ratio),
+            self.log_jacobian - jnp.log(ratio).sum(),
+            self.sd / ratio,
+        )
 
 
 class _Row(NamedTuple):
@@ -118,6 +129,31 @@ def dense(product: Product, linear: jax.Array, site: Site | None) -> Map:
         lambda theta: (matmul(root.mT, theta.T[..., None]) - solved)[..., 0].T,
         jnp.log(sd).sum(),
         sd,
+    )
+
+
+def ridge(product: Product, linear: jax.Array, site: Site) -> Map:
+    """`dense` for a diagonal prior, with a first derivative that needs no further factorisation.
+
+    With H = L L' and W = L^-1, a change D in H's diagonal changes W by -tril(W D W') W, where tril
+    also halves the diagonal (Murray 2016). `change` is 0, and carries the derivative of D.
+    """
+    prior, linear = product(jnp.ones_like(linear))[:, 0], (linear + site.linear)[:, 0]
+    fixed, unit = lax.stop_gradient(prior), jnp.eye(len(prior), dtype=prior.dtype)
+    root = lax.linalg.cholesky(site.precision[..., 0] + unit * fixed, symmetrize_input=False)
+    whiten, change = solve_triangular(root, unit, lower=True), prior - fixed
+    solved, sd = matmul(whiten, linear), (whiten * unit).sum(axis=0)
+
+    def forward(z: jax.Array) -> jax.Array:
+        mean = lax.stop_gradient(matmul(solved, whiten))
+        below = matmul(jnp.triu(1 - unit / 2), lax.stop_gradient(z) * whiten)
+        return matmul(solved + z[:, 0] - matmul(whiten * (mean + below), change), whiten)[:, None]
+
+    return Map(
+        forward,
+        lambda theta: matmul(root.T, theta) - solved[:, None],
+        jnp.log(sd).sum() - matmul((whiten**2).sum(axis=0), change) / 2,
+        sd[:, None],
     )
 
 

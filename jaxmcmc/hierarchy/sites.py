@@ -24,17 +24,21 @@ _SECANTS = 32
 _SAME_MODE = 5.0
 """A chain counts if its mean is within so many standard deviations of a typical chain's."""
 
+_COLLINEAR_WIDTH = 1 / 64
+"""Basis functions leave some directions flat. The errors of wide secants would make those stiff."""
+
 
 def initial_sites(target: Hierarchical) -> Sites:
     """Unit precision, since a prior alone may be improper."""
 
     def site(block: Block) -> Site:
         zeros, unit = np.zeros(block.members.shape, target.dtype), None
+        scale = zeros + 1 if block.effects else None
         if block.coupled_site:
             unit = np.eye(len(zeros), dtype=target.dtype)
         if block.form == "spectral":
-            return Site(zeros, zeros + 1, Basis(unit, unit, zeros + 1))
-        return Site(zeros, zeros + 1 if unit is None else unit[..., None] + zeros)
+            return Site(zeros, zeros + 1, Basis(unit, unit, zeros + 1), scale)
+        return Site(zeros, zeros + 1 if unit is None else unit[..., None] + zeros, None, scale)
 
     return tuple(None if block.exact else site(block) for block in target.hierarchy.blocks)
 
@@ -46,13 +50,17 @@ def fit_sites(target: Hierarchical, x: jax.Array, z: jax.Array) -> tuple[Sites, 
     """
     blocks = target.hierarchy.blocks
     old = {block: _unrotated(site) for block, site in zip(blocks, target.sites) if site}
-    centre, z_centre, sd = _bulk(x, z)
+    weights = _best_attended(x)
+    centre = matmul(weights, x.mean(axis=1))
+    scales = {block: target.scale(centre, block) for block in blocks if block.effects}
+    for block in scales:  # so that every ratio is 1 where the sites are fitted
+        reference = target.sites[blocks.index(block)].scale  # type: ignore[union-attr]
+        old[block] = _rescaled(old[block], target.ratio(centre, block, reference))
+    centre, sd = _moments(_centred(target, x, scales), weights)
+    z_centre = matmul(weights, z.mean(axis=1))
     least = np.finfo(x.dtype).eps ** 0.5 * (abs(centre) + 1e-3)
     widths = {
-        block: jnp.maximum(
-            jnp.minimum(pick(sd, block.members), lax.rsqrt(_diagonal(site))),
-            pick(least, block.members),
-        )
+        block: jnp.maximum(_width(block, pick(sd, block.members), site), pick(least, block.members))
         for block, site in old.items()
     }
     signs = _signs(list(old), x.dtype)
@@ -67,22 +75,42 @@ def fit_sites(target: Hierarchical, x: jax.Array, z: jax.Array) -> tuple[Sites, 
         changes.append(jnp.mean(shift**2 + stiffening**2))
         if block.form == "spectral":
             site = _rotated(site, matrix_of(*target.quadratic(centre, block))[..., 0])
-        fitted[block] = site
+        fitted[block] = site.replace(scale=scales.get(block))
     sites, change = tuple(map(fitted.get, blocks)), jnp.stack(changes).max()
     sound = jnp.isfinite(change + sum(each.sum() for each in jax.tree.leaves(sites)))
     return select(sound, (sites, change), (target.sites, 0))
 
 
-def _bulk(x: jax.Array, z: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """The means of x and z, and the sd of x, among the chains of the best attended mode."""
+def _best_attended(x: jax.Array) -> jax.Array:
+    """Equal weights on the chains of the mode that has the most."""
     means, variances = x.mean(axis=1), x.var(axis=1)
     distances = (means[:, None] - means) ** 2 / (variances[:, None] + variances)
     near = (jnp.nan_to_num(distances).mean(axis=-1) < _SAME_MODE**2).astype(x.dtype)
     weights = near[jnp.argmax(near.sum(axis=1))]
-    weights /= weights.sum()
-    centre = matmul(weights, means)
-    variance = matmul(weights, variances + (means - centre) ** 2)
-    return centre, matmul(weights, z.mean(axis=1)), jnp.sqrt(variance)
+    return weights / weights.sum()
+
+
+def _moments(x: jax.Array, weights: jax.Array) -> tuple[jax.Array, jax.Array]:
+    centre = matmul(weights, x.mean(axis=1))
+    return centre, jnp.sqrt(matmul(weights, ((x - centre) ** 2).mean(axis=1)))
+
+
+def _centred(target: Hierarchical, x: jax.Array, scales: dict[Block, jax.Array]) -> jax.Array:
+    """The draws, with non-centred effects as they would be at these `scales`."""
+
+    def one(draw: jax.Array) -> jax.Array:
+        centred = draw
+        for block, scale in scales.items():
+            theta = pick(draw, block.members) * target.ratio(draw, block, scale)
+            centred = with_values(centred, block.members, theta)
+        return centred
+
+    return lax.map(one, x.reshape(-1, x.shape[-1])).reshape(x.shape) if scales else x
+
+
+def _width(block: Block, sd: jax.Array, site: Site) -> jax.Array:
+    width = jnp.minimum(sd, lax.rsqrt(_diagonal(site)))
+    return width * _COLLINEAR_WIDTH if block.effects and block.coupled_site else width
 
 
 def _signs(blocks: list[Block], dtype: Any) -> dict[Block, jax.Array]:
@@ -169,6 +197,12 @@ def _unrotated(site: Site) -> Site:
         return site
     dual = site.basis.dual
     return Site(matmul(dual.T, site.linear), matmul(dual.T, site.precision * dual)[..., None])
+
+
+def _rescaled(site: Site, ratio: jax.Array) -> Site:
+    """For theta / ratio."""
+    other = ratio if site.precision.ndim == 2 else ratio[:, None]
+    return Site(site.linear * ratio, site.precision * ratio * other)
 
 
 def _diagonal(site: Site) -> jax.Array:

@@ -5,6 +5,8 @@ law given the coordinates above it. That is the user's own prior, at the present
 *site* that stands in for the likelihood. So a direction is centred where the data are strong, and
 non-centred where they are weak (Papaspiliopoulos, Roberts and Sköld 2007; Kleppe 2019).
 
+Effects that are written non-centred are first multiplied by their scales, and then treated alike.
+
 A block's map reads only what comes before it, so the Jacobian is triangular, and the change of
 variables is exact whatever the sites are.
 """
@@ -18,16 +20,21 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmcmc.core.arrays import select
+from jaxmcmc.core.struct import static
 from jaxmcmc.core.target import MappedPoint, Point, Target
 from jaxmcmc.hierarchy import factors
 from jaxmcmc.hierarchy.blocks import Block, find_blocks, scale_names
-from jaxmcmc.hierarchy.factors import Map, Site
+from jaxmcmc.hierarchy.factors import Map, Product, Site
 from jaxmcmc.hierarchy.prior import log_prior
 from jaxmcmc.hierarchy.terms import Terms
 from jaxmcmc.tracing.graph import Node, evaluate
 
 _RESOLUTION = 16
 """The fewest floats that must lie within a standard deviation."""
+
+_RATIOS = 1e-6, 30.0
+"""How far a non-centred scale is followed from where its site was fitted. Below, the site has no
+say anyway. Above, its errors would be magnified into a funnel of their own."""
 
 _MOST_RUNS = 16
 
@@ -48,16 +55,29 @@ class Hierarchy(NamedTuple):
     def has_sites(self) -> bool:
         return not all(block.exact for block in self.blocks)
 
+    @property
+    def work(self) -> int:
+        """Roughly how many numbers the map computes."""
+        powers = {"banded": 1, "spectral": 2, "dense": 3, "ridge": 3}
+        return sum(len(x.members) ** powers[x.form] * x.members.shape[1] for x in self.blocks)
+
+    def recentres(self, coordinate: int) -> bool:
+        """Whether it is a non-centred effect, the scale of one, or mapped along with them."""
+        blocks = [block for block in self.blocks if block.effects]
+        read = self.terms.coordinates(each.node for block in blocks for each in block.effects)
+        return bool(read[coordinate]) or any(coordinate in block.members for block in blocks)
+
 
 class Hierarchical(Target):
     """`evaluate` takes the map's coordinates. `constrain` and `unconstrain` are unchanged."""
 
     sites: Any = None
     """For each block, from the kernel's tuning."""
+    recentre: bool = static(default=False)
 
     @property
     def hierarchy(self) -> Hierarchy:
-        return hierarchy_of(self)
+        return hierarchy_of(self, self.recentre)
 
     def evaluate(self, x: jax.Array, gradient: bool = False) -> Point:
         return _evaluate(self, x)
@@ -96,12 +116,7 @@ class Hierarchical(Target):
 
     def prior(self, x: jax.Array, block: Block, normal: bool) -> Callable[[jax.Array], jax.Array]:
         """The block's terms as a function of it. If `normal`, heavy tails count as normal."""
-        terms, density = self.hierarchy.terms, self.density
-        assert density
-
-        def inputs(x: jax.Array) -> dict[Node, Any]:
-            leaves = jax.tree.leaves(self.constrain(x)[0])
-            return dict(zip(terms.graph.inputs, map(jnp.asarray, density.inputs(leaves))))
+        terms, inputs = self.hierarchy.terms, self._inputs
 
         def prior(theta: jax.Array) -> jax.Array:
             # Only what reads the block is made a function of it, so little is differentiated.
@@ -113,29 +128,66 @@ class Hierarchical(Target):
 
         return prior
 
-    def quadratic(self, x: jax.Array, block: Block) -> tuple[factors.Product, jax.Array]:
+    def quadratic(self, x: jax.Array, block: Block) -> tuple[Product, jax.Array]:
         """The prior's precision and linear term, which read only blocks of a lower depth."""
-        blocks = [each for each in self.hierarchy.blocks if each.depth >= block.depth]
-        later = np.sort(np.concatenate([each.members.ravel() for each in blocks]))
-        prior = self.prior(with_values(x, later, np.zeros(len(later), x.dtype)), block, normal=True)
+        prior = self.prior(self._above(x, block), block, normal=True)
         linear, slope = jax.linearize(jax.grad(prior), jnp.zeros(block.members.shape, x.dtype))
         return lambda vector: -slope(vector), linear
 
+    def scale(self, x: jax.Array, block: Block) -> jax.Array:
+        """How strongly each member acts on the block's non-centred effects; 1 if it is in none."""
+        terms, inputs = self.hierarchy.terms, self._inputs(self._above(x, block))
+        sources = list(dict.fromkeys(each.source for each in block.effects))
+
+        def half_square(values: list[jax.Array]) -> jax.Array:
+            known = inputs | dict(zip(sources, values))
+            effects = evaluate([each.node for each in block.effects], known)
+            return sum((each**2).sum() for each in effects) / 2  # type: ignore[return-value]
+
+        squares = jnp.ones_like(x)
+        slopes = jax.grad(half_square)([jnp.ones(each.shape, each.dtype) for each in sources])
+        for source, slope in zip(sources, slopes):
+            squares = with_values(squares, terms.selections[source][..., 0], slope)
+        return jnp.sqrt(abs(pick(squares, block.members)) + np.finfo(x.dtype).tiny ** 0.5)
+
+    def ratio(self, x: jax.Array, block: Block, reference: jax.Array) -> jax.Array:
+        """What the members are multiplied by to centre them."""
+        return jnp.clip(self.scale(x, block) / reference, *_RATIOS)
+
     def _map(self, x: jax.Array, block: Block, site: Site | None) -> Map:
         product, linear = self.quadratic(x, block)
-        if block.form == "banded":
-            return factors.banded(product, linear, site, block.width)
-        if block.form == "dense":
-            return factors.dense(product, linear, site)
-        assert site
-        return factors.spectral(product, linear, site)
+        if not (site and block.effects):
+            return _factorised(block, product, linear, site)
+        ratio = self.ratio(x, block, site.scale)
+        centred = _factorised(block, lambda v: product(v / ratio) / ratio, linear / ratio, site)
+        return centred.divided(ratio)
+
+    def _above(self, x: jax.Array, block: Block) -> jax.Array:
+        """`x` with only what a block's map may read."""
+        blocks = [each for each in self.hierarchy.blocks if each.depth >= block.depth]
+        later = np.sort(np.concatenate([each.members.ravel() for each in blocks]))
+        return with_values(x, later, np.zeros(len(later), x.dtype))
+
+    def _inputs(self, x: jax.Array) -> dict[Node, Any]:
+        assert self.density
+        values = self.density.inputs(jax.tree.leaves(self.constrain(x)[0]))
+        return dict(zip(self.hierarchy.terms.graph.inputs, map(jnp.asarray, values)))
 
 
-def mapped(target: Target) -> Target:
+def _factorised(block: Block, product: Product, linear: jax.Array, site: Site | None) -> Map:
+    if block.form == "banded":
+        return factors.banded(product, linear, site, block.width)
+    if block.form == "dense":
+        return factors.dense(product, linear, site)
+    assert site
+    return (factors.ridge if block.form == "ridge" else factors.spectral)(product, linear, site)
+
+
+def mapped(target: Target, recentre: bool = False) -> Target:
     """The target with a map, or as it is if it has no hierarchy."""
-    if not jax.sharding.get_abstract_mesh().empty or not hierarchy_of(target).blocks:
+    if not jax.sharding.get_abstract_mesh().empty or not hierarchy_of(target, recentre).blocks:
         return target
-    return Hierarchical(**vars(target))
+    return Hierarchical(**vars(target), recentre=recentre)
 
 
 def pick(x: jax.Array, coordinates: np.ndarray) -> jax.Array:
@@ -187,13 +239,13 @@ def _evaluate(target: Hierarchical, z: jax.Array) -> MappedPoint:
     return point.replace(gradient=gradient)
 
 
-def hierarchy_of(target: Target) -> Hierarchy:
+def hierarchy_of(target: Target, recentre: bool = False) -> Hierarchy:
     leaves, structure = jax.tree.flatten(target.plain)
-    return _analysed(structure, tuple(map(np.shape, leaves)))
+    return _analysed(structure, tuple(map(np.shape, leaves)), recentre)
 
 
 @functools.lru_cache(32)
-def _analysed(structure: Any, shapes: tuple[tuple[int, ...], ...]) -> Hierarchy:
+def _analysed(structure: Any, shapes: tuple[tuple[int, ...], ...], recentre: bool) -> Hierarchy:
     target = structure.unflatten([np.broadcast_to(0.0, shape) for shape in shapes])
-    blocks = find_blocks(terms := Terms(target))
+    blocks = find_blocks(terms := Terms(target), recentre)
     return Hierarchy(terms, blocks, scale_names(target, terms, blocks))

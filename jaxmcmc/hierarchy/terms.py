@@ -55,7 +55,8 @@ class Terms:
         self.data = set(self.graph.inputs[first + count :])
         self.in_products = np.zeros(self.size + 1, bool)
         """Which coordinates a matrix multiplies."""
-        self._selections: dict[Node, np.ndarray] = {}
+        self.selections: dict[Node, np.ndarray] = {}
+        """For each array that only rearranges a parameter, the coordinate behind each element."""
         self._residuals: dict[Node, Residual] = {}
         self._terms: dict[Node, list[Term]] = {}
         self._leaves: dict[Node, np.ndarray] = {}
@@ -68,17 +69,17 @@ class Terms:
             if kind in (Constraint, Positive):
                 self._select(node, self._leaves[node].reshape(*node.shape, 1), kind is Constraint)
                 self._positive.update([node] * (kind is Positive))
-        self._varying = set(self._leaves)
+        self.varying = set(self._leaves)
         for node in upstream([self.graph.output]):
-            if not self._varying.isdisjoint(node.inputs):
-                self._varying.add(node)
+            if not self.varying.isdisjoint(node.inputs):
+                self.varying.add(node)
                 if node.size:
                     self._visit(node)
         self.found = self._terms.get(self.graph.output, [])
 
     def coordinates(self, nodes: Iterable[Node], besides: Container[Node] = ()) -> np.ndarray:
         """A mask of those that the nodes depend on, other than through `besides`."""
-        read = self._leaves | self._selections
+        read = self._leaves | self.selections
         mask = np.zeros(self.size, bool)
         for node in upstream(nodes, lambda node: node not in read and node not in besides):
             if node in read:
@@ -88,25 +89,29 @@ class Terms:
     @functools.cached_property
     def periodic(self) -> np.ndarray:
         """A mask of the coordinates that a sine or cosine reads."""
-        return self.coordinates([x for x in self._varying if x.name in ("sin", "cos")])
+        return self.coordinates([x for x in self.varying if x.name in ("sin", "cos")])
 
     def readers(self, nodes: Iterable[Node], coordinates: np.ndarray) -> list[Node]:
         """The last selections of these coordinates on the way to the nodes."""
-        found = upstream(nodes, lambda node: node not in self._selections)
-        return [x for x in found if np.isin(self._selections.get(x, -1), coordinates).any()]
+        found = upstream(nodes, lambda node: node not in self.selections)
+        return [x for x in found if np.isin(self.selections.get(x, -1), coordinates).any()]
+
+    def is_coordinates(self, node: Node) -> bool:
+        """Whether it is a selection whose elements are the coordinates themselves."""
+        return node in self.selections and node in self._residuals
 
     def carries(self, node: Node) -> list[Node]:
         """The terms that a node passes on toward the log density."""
         return [term.node for term in self._terms.get(node, [])]
 
     def _select(self, node: Node, taps: np.ndarray, affine: bool) -> None:
-        self._selections[node] = taps
+        self.selections[node] = taps
         if affine:
             self._residuals[node] = Residual(taps)
 
     def _visit(self, node: Node) -> None:
         first, places = node.inputs[0], _places(node)
-        selected = self._selections.get(first)
+        selected = self.selections.get(first)
         if selected is not None and node.name == "log" and first in self._positive:
             self._select(node, selected, affine=True)  # as in a log-normal prior
         elif selected is not None and places is not None and len(node.sources) < 2:
@@ -149,7 +154,7 @@ class Terms:
         return []
 
     def _factor(self, node: Node) -> frozenset[Node]:
-        return frozenset({node} & self._varying)
+        return frozenset({node} & self.varying)
 
     def _affine(self, node: Node, places: np.ndarray | None) -> Residual | None:
         name, inputs = node.name, node.inputs
@@ -184,7 +189,7 @@ class Terms:
             return _joined(*found.values())._replace(centred=centred)
         place = next((i for i, each in found.items() if bare(each)), min(found))
         residual, other = found[place], node.inputs[1 - place]
-        number = other.size == 1 and other not in self._varying
+        number = other.size == 1 and other not in self.varying
         centred = bare(residual) or (residual.centred and number)
         return residual._replace(shifts=residual.shifts | {other}, centred=centred)
 

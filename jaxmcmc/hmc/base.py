@@ -31,6 +31,8 @@ class GradientKernel(Kernel):
 
     step_size: Any = None
     target_acceptance: Any = field(default=0.8, kw_only=True)
+    recentre: bool | None = static(default=None, kw_only=True)
+    """Whether to map non-centred effects too. With None, `sample` does if they prove slow."""
 
     uses_gradient = True
     ragged = True
@@ -54,7 +56,7 @@ class GradientKernel(Kernel):
 
     def as_sampler(self, target: Target) -> tuple[Transition, Target]:
         fixed = self.step_size is not None or why_no_gradient(target)
-        return self, target if fixed else mapped(target)
+        return self, target if fixed else mapped(target, bool(self.recentre))
 
     def tuned(self, target: Target, tuning: Any) -> Target:
         return target.replace(sites=tuning.sites) if isinstance(target, Hierarchical) else target

@@ -25,6 +25,7 @@ from jaxmcmc.sampling.devices import across_processes, require_agreement
 from jaxmcmc.sampling.finalize import Checks, Record, finalize
 from jaxmcmc.sampling.modes import Explorer, searches
 from jaxmcmc.sampling.programs import SEED
+from jaxmcmc.sampling.recentring import better_job, is_recentred, recentred
 from jaxmcmc.sampling.resume import RunState, identify
 from jaxmcmc.sampling.stepper import Stepper
 from jaxmcmc.sampling.stores import InMemory, OnDisk, allocate
@@ -36,12 +37,12 @@ class Host:
         self, setup: Setup, data: PyTree, keep_warmup: bool, path: str | os.PathLike[str] | None
     ) -> None:
         self.setup, self.data, self.keep_warmup, self.path = setup, data, keep_warmup, path
-        self.job, self.schedule = job, schedule = setup.job, setup.schedule
+        job, schedule = setup.job, setup.schedule
+        self.schedule = schedule
         self.store = InMemory(schedule.chains) if path is None else OnDisk(schedule.chains, path)
         self.store.require_room(job.kept_template, schedule.draws)  # before anything is compiled
         schedule.require_countable()
-        self.stepper = Stepper(setup, keep_warmup, self.store)
-        self.programs, self.leaves = self.stepper.programs, self.stepper.leaves
+        self._take_up(job)
         row, rounds = self.stepper.row, self.stepper.rounds
         self.explorer = Explorer(setup, rounds) if searches(setup) else None
         self.auditor = None
@@ -53,6 +54,11 @@ class Host:
         self.store.reserve("draws", row, schedule.draws)
         if keep_warmup:
             self.store.reserve("warmup", row[0], warmup_rows)
+
+    def _take_up(self, job: Job) -> None:
+        self.job, setup = job, self.setup._replace(job=job)
+        self.stepper = Stepper(setup, self.keep_warmup, self.store)
+        self.programs, self.leaves = self.stepper.programs, self.stepper.leaves
 
     def for_all_modes(self) -> Host:
         """Itself, or another if the default sampler finds modes that this run would miss."""
@@ -131,6 +137,8 @@ class Host:
         saved = checkpoint.open(identify(self.setup, self.data, self.keep_warmup), lp)
         if saved is None:
             return self._record()
+        if is_recentred(saved.tuning) and (job := recentred(self.job)):
+            self._switch(job)
         if not (state := self.state.restored(saved)):
             checkpoint.refuse("its chains' state does not fit this version of the kernel")
         self.state, warmed = state, state.warmed if state.warming else schedule.warmup
@@ -141,6 +149,8 @@ class Host:
         while True:
             while self.state.warming or self.state.steps < draws * thin:
                 self.state = self.stepper.advance(self.state, threads, draws)
+                if self.state.warmup and (job := better_job(self.job, self.state.warmup)):
+                    self._switch(job)
                 self._record()
                 if self.stepper.interrupt:
                     raise self.stepper.interrupt
@@ -156,6 +166,19 @@ class Host:
             new_steps = max(0, wanted * thin - max(draws * thin, self.state.steps))
             threads.expect(self.schedule.chains * new_steps)
             draws = wanted
+
+    def _switch(self, job: Job) -> None:
+        """Spend the rest of the warm-up on another job, from where the chains are."""
+        warmup = self.state.warmup
+        assert warmup
+        positions = self.stepper.positions(warmup.points)
+        self._take_up(job)
+        points, _, tuning = fetched(self.programs.begin(self.leaves, positions))
+        tuning = tuning.replace(superchains=warmup.shared.tuning.superchains)
+        state = self.stepper.first_state(points, positions, tuning)
+        assert state.warmup
+        warmup = state.warmup._replace(done=warmup.done)
+        self.state = state._replace(warmup=warmup, warmed=self.state.warmed)
 
     def _record(self) -> None:
         if self.store.checkpoint:

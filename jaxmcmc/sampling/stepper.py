@@ -54,6 +54,11 @@ class Stepper:
         chains = Chains(points, positions, widened(zeros))
         return RunState(chains, tuning, warmup, self.schedule.warmup > 0, 0, 0)
 
+    def positions(self, points: Point) -> PyTree:
+        like = template_of(self.programs.points.unmapped)
+        program = self.programs.compiled("positions", _positions, like, level=0)
+        return fetched(program(self.leaves, points.unmapped))
+
     def advance(self, state: RunState, threads: ThreadPool, draws: int) -> RunState:
         if state.warmup:
             return self._tune(state, threads)
@@ -132,6 +137,10 @@ class Stepper:
             _copy(window, draws, chains, 0, slice(step, step + (rows - 1) * thin + 1, thin))
             self.store.append("warmup", window, rows)
             first, step = first + rows, step + rows * thin
+
+
+def _positions(job: Job, x: PyTree) -> PyTree:
+    return jax.vmap(job.position)(x)
 
 
 def _kept(job: Job, x: PyTree) -> PyTree:

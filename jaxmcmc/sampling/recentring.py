@@ -1,0 +1,56 @@
+"""When `sample` turns to the map for non-centred effects: once warm-up shows them to be slow.
+
+The map costs compiling, and work in every gradient, which most non-centred models would not repay.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from jaxmcmc.core.arrays import PyTree
+from jaxmcmc.core.target import Target
+from jaxmcmc.engine.job import Job
+from jaxmcmc.engine.warmup import Warmup
+from jaxmcmc.hierarchy.target import Hierarchical
+from jaxmcmc.hmc.warmup.tuner import GradientTuner, Phase
+
+_LEAST_ROUNDS = 4
+"""Before that, a poor metric makes any model's trajectories long."""
+_SLOW = 24
+"""Gradients for each trajectory. A mapped model takes about 8, each of them twice as costly."""
+_COST = 2
+"""The same bound, for each time that the map's work holds the density's. Mapped trajectories are
+not much shorter than that, but they mix several times as well."""
+_LATEST = 1 / 3
+"""Of the warm-up. The sites are fitted in its first half."""
+
+
+def recentred(job: Job) -> Job | None:
+    """The job with that map, if it has such effects and the user has left the choice open."""
+    kernel: Any = job.kernel
+    if type(job.target) not in (Target, Hierarchical) or not isinstance(job.tuner, GradientTuner):
+        return None
+    if kernel.recentre is not None:
+        return None
+    kernel, target = kernel.replace(recentre=True).as_sampler(job.target.plain)
+    if isinstance(target, Hierarchical) and any(x.effects for x in target.hierarchy.blocks):
+        return job.replace(kernel=kernel, target=target)
+    return None
+
+
+def better_job(job: Job, warmup: Warmup) -> Job | None:
+    """`recentred(job)`, if trajectories are long, and the metric fails where that map acts."""
+    shared = warmup.shared
+    if not isinstance(job.tuner, GradientTuner) or shared.phase != Phase.METRIC:
+        return None
+    due = shared.rounds >= _LEAST_ROUNDS and warmup.done <= _LATEST * warmup.total
+    if not (due and shared.step.cost > _SLOW and (other := recentred(job))):
+        return None
+    hierarchy: Any = other.target.hierarchy  # type: ignore[attr-defined]
+    repays = shared.step.cost > _COST * hierarchy.work / job.cost.work
+    return other if repays and hierarchy.recentres(np.argmax(shared.fit.spread)) else None
+
+
+def is_recentred(tuning: PyTree) -> bool:
+    """Whether a tuning, which may be a record from a file, was learnt under that map."""
+    return any(site and site.scale is not None for site in getattr(tuning, "sites", None) or ())
