@@ -146,7 +146,8 @@ def ridge(product: Product, linear: jax.Array, site: Site) -> Map:
 
     def forward(z: jax.Array) -> jax.Array:
         mean = lax.stop_gradient(matmul(solved, whiten))
-        below = matmul(jnp.triu(1 - unit / 2), lax.stop_gradient(z) * whiten)
+        rows = lax.stop_gradient(z) * whiten
+        below = _scan(lambda total, row: (total + row, total + row / 2), 0 * fixed, rows, True)
         return matmul(solved + z[:, 0] - matmul(whiten * (mean + below), change), whiten)[:, None]
 
     return Map(

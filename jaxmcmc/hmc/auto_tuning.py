@@ -74,7 +74,8 @@ class AutoTuner(GradientTuner):
         decay = xp.maximum(fit.decay, xp.where((step.cost < 1.5) & ~walled, theory, 0))
         # This maximises tanh(decay * repeats / 2), the ESS of a draw, over its cost.
         cost = turns + rate
-        best = xp.maximum(2 * xp.cbrt(0.75 * decay * overhead / cost), SETTINGS.least_decay) / decay
+        fixed = overhead / cost + SETTINGS.warmup_share
+        best = xp.maximum(2 * xp.cbrt(0.75 * decay * fixed), SETTINGS.least_decay) / decay
         most = xp.minimum(SETTINGS.budget // (step.dearest + rate), 2 * tuning.repeats)
         # Paths that have shrunk to nothing, as at an undeclared integer, gain nothing by repeats.
         useful = (shared.rounds >= SETTINGS.young) & (step.shortening > 1e-6)

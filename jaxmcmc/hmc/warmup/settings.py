@@ -102,6 +102,8 @@ class Settings(NamedTuple):
     """Independence proposals go on at this rate, in case a chain needs one to leave a tail."""
     gaussian_decay: float = 0.85
     """The share of a Gaussian's square that a trajectory of about a quarter turn forgets."""
+    warmup_share: float = 0.6
+    """The warm-up's trajectories for each of a default run's draws. More repeats amortise them."""
     least_decay: float = 0.9
     """Draws whose autocorrelation exceeds exp(-0.9) = 0.4 are not worth storing."""
     most_brief: float = 0.35
