@@ -28,6 +28,10 @@ _MOST_ROUNDS, _SCOUT_ROUNDS, _NEWTON_STEPS = 5, 3, 2
 _MANY_DIMENSIONS, _MISFIT = 12, 0.1
 """With more, a curved ridge shows false valleys. So unless the mode is nearly normal, only a mirror
 image that is about as high is followed up."""
+_STRETCHES = np.array([[0, 3, 5], [12, 15, 17]])
+"""The points of a ray that show whether it is a parabola."""
+_ASYMMETRY = 0.01
+"""The share of a fall in the log density by which its mirror image may differ."""
 _SEGMENT = np.linspace(0, 1, 8)[:, None]
 
 
@@ -76,10 +80,13 @@ def look_for_modes(
     others = [each if _matters(each, home)[0] else _polished(tools, each, home) for each in others]
 
     best = max([home, *others], key=lambda scout: scout.height[0])
+    candidates = [home, *others]
+    if best is not home and _is_curved(tools, best, generator):  # home may be a slope below it
+        candidates = [x for x in candidates if x.height[0] > best.height[0] - SETTINGS.negligible]
     # Scouts may share a mode, and the valley is known only between each and home.
     found = [
         each.centre
-        for each in [home, *others]
+        for each in candidates
         if each is not best
         and (_matters(each, best) & (best is home or _apart(tools, each, best)))[0]
     ]
@@ -166,9 +173,8 @@ def _leads(
 ) -> tuple[np.ndarray, bool]:
     """Where to send scouts, and whether the density is rugged."""
     size = len(centre)
-    directions = directions_of(scale, generator)
-    radii, each = radii_of(directions, scale, generator), np.arange(len(directions))
-    rays = centre + radii[..., None] * directions[:, None]
+    rays, radii = _rays(centre, scale, generator)
+    each = np.arange(len(rays))
     mirrors = _mirrors(centre, scale, sizes)[: (MOST_POINTS - 1 - radii.size) // 2]
     rows = [centre[None], rays.reshape(-1, size), mirrors, (centre + mirrors) / 2]
     top, along, mirrored, halfway = np.split(
@@ -178,7 +184,7 @@ def _leads(
     along = along.reshape(radii.shape)
     if size > _MANY_DIMENSIONS and not _is_nearly_normal(top - along, radii):
         images = (mirrored > halfway + VALLEY) & (mirrored > top - SETTINGS.negligible)
-        return mirrors[images][:_LIKELY_SCOUTS], False
+        return _symmetric(tools, centre, mirrors[images], top)[:_LIKELY_SCOUTS], False
     peaks = np.where(along > np.minimum.accumulate(along, axis=1) + VALLEY, along, -np.inf)
     curvature = (top - along) / radii**2
     fall = np.where((curvature > 0) & (curvature[:, :1] > 0), curvature / curvature[:, :1], np.inf)
@@ -193,11 +199,35 @@ def _leads(
     return leads, bool(np.any(rises > 1))
 
 
+def _rays(centre: np.ndarray, scale: np.ndarray, generator: Any) -> tuple[np.ndarray, np.ndarray]:
+    directions = directions_of(scale, generator)
+    radii = radii_of(directions, scale, generator)
+    return centre + radii[..., None] * directions[:, None], radii
+
+
+def _is_curved(tools: Tools, scout: Scouts, generator: Any) -> bool:
+    """Whether valleys seen from there may be false."""
+    if (size := scout.centre.shape[1]) <= _MANY_DIMENSIONS:
+        return False
+    rays, radii = _rays(scout.centre[0], scout.scale[0], generator)
+    top, along = np.split(tools.read(np.vstack([scout.centre, rays.reshape(-1, size)])), [1])
+    return not _is_nearly_normal(top - along.reshape(radii.shape), radii)
+
+
 def _is_nearly_normal(falls: np.ndarray, radii: np.ndarray) -> bool:
-    """Whether most rays have the same second differences over two stretches near the mode."""
-    near = np.s_[:, [0, 3, 5]]
-    inner, outer = (np.diff(falls[near] / radii[near]) / np.diff(radii[near])).T
-    return bool(np.median(abs(outer / inner - 1)) < _MISFIT)
+    """Whether most rays have the same second differences over two stretches: near the mode, or far
+    out, where the widest normal of a mixture has taken over."""
+    falls, radii = falls[:, _STRETCHES], radii[:, _STRETCHES]
+    inner, outer = (np.diff(falls / radii) / np.diff(radii)).T
+    return bool(np.any(np.median(abs(outer / inner - 1), axis=1) < _MISFIT))
+
+
+def _symmetric(tools: Tools, centre: np.ndarray, images: np.ndarray, top: Any) -> np.ndarray:
+    """A true symmetry holds twice as far out too. On a plateau, heights can match by chance."""
+    if not len(images):
+        return images
+    own, theirs = np.split(tools.read(2 * np.vstack([centre, images])), [1])
+    return images[~(abs(theirs - own) > SETTINGS.negligible + _ASYMMETRY * abs(top - own))]
 
 
 def _mirrors(centre: np.ndarray, scale: np.ndarray, sizes: list[int]) -> np.ndarray:
