@@ -48,7 +48,7 @@ def accelerator(monkeypatch):
 @pytest.fixture
 def unmapped(monkeypatch):
     """Hierarchies keep their funnels, for tests of how the kernels themselves cope."""
-    monkeypatch.setattr("jaxmcmc.hmc.base.mapped", lambda target: target)
+    monkeypatch.setattr("jaxmcmc.hmc.base.mapped", lambda target, recentre: target)
 
 
 @pytest.fixture

@@ -27,9 +27,9 @@ def slow(*values):
     return pytest.param(*values, marks=pytest.mark.slow)
 
 
-def target_of(logdensity, init, constraints=None, data=None):
+def target_of(logdensity, init, constraints=None, data=None, recentre=None):
     template = template_of(jax.tree.map(np.asarray, init))
-    target = make_job(logdensity, template, mc.Auto(), data, constraints).target
+    target = make_job(logdensity, template, mc.Auto(recentre=recentre), data, constraints).target
     is_mapped = isinstance(target, Hierarchical)
     return target.replace(sites=initial_sites(target)) if is_mapped else target
 
@@ -210,7 +210,7 @@ def test_nested_counts_under_bind_with_borrowed_tuning_agree_with_the_plain_kern
             tuning=tuning
         )
         ours = np.log(jax.lax.scan(step, state, jax.random.split(KEY, 3000))[1][None, 100:])
-    monkeypatch.setattr("jaxmcmc.hmc.base.mapped", lambda target: target)
+    monkeypatch.setattr("jaxmcmc.hmc.base.mapped", lambda target, recentre: target)
     with warnings.catch_warnings(action="ignore"):  # it is slow in the neck
         plain = mc.sample(KEY, hierarchies.counts, init, draws=20_000, **model)
     error = np.hypot(mc.diagnostics.mcse(ours), mc.diagnostics.mcse(np.log(plain.draws["s"])))

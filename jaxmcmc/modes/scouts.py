@@ -32,6 +32,8 @@ _STRETCHES = np.array([[0, 3, 5], [12, 15, 17]])
 """The points of a ray that show whether it is a parabola."""
 _ASYMMETRY = 0.01
 """The share of a fall in the log density by which its mirror image may differ."""
+_SHALLOWER = 1 / 4
+"""A way round a valley must be less deep than this share of it."""
 _SEGMENT = np.linspace(0, 1, 8)[:, None]
 
 
@@ -89,6 +91,7 @@ def look_for_modes(
         for each in candidates
         if each is not best
         and (_matters(each, best) & (best is home or _apart(tools, each, best)))[0]
+        and not _joined(tools, each, best)
     ]
     if 0 < periodic.sum() <= FEW_DIMENSIONS // 2:
         found.append(_scanned(tools, best, starts[0], np.flatnonzero(periodic), sizes))
@@ -239,6 +242,24 @@ def _apart(tools: Tools, scouts: Scouts, home: Scouts) -> np.ndarray:
     lines = home.centre + _SEGMENT * (scouts.centre - home.centre)[:, None]
     along = tools.read(lines.reshape(-1, lines.shape[-1])).reshape(len(lines), -1)
     return along.min(axis=1) < np.minimum(along[:, 0], along[:, -1]) - VALLEY
+
+
+def _joined(tools: Tools, one: Scouts, other: Scouts) -> bool:
+    """Whether a ridge curves round the valley between them.
+
+    Scouts from the valley then land along it, and the path through them is far higher than the
+    chord: each halving of a parabola's chord leaves a sixteenth of its depth.
+    """
+    chord = one.centre + _SEGMENT * (other.centre - one.centre)
+    middle = _settled(tools, chord[1:-1], np.tile(other.scale / 10, (len(chord) - 2, 1)))
+    landed = middle.height > min(one.height[0], other.height[0]) - SETTINGS.negligible
+    stops = np.vstack([one.centre, middle.centre[landed], other.centre])
+    lines = stops[:, None, None] + _SEGMENT * (stops - stops[:, None])[:, :, None]
+    passes = tools.read(lines.reshape(-1, stops.shape[1])).reshape(lines.shape[:-1]).min(axis=-1)
+    straight, top = passes[0, -1], min(passes[0, 0], passes[-1, -1])
+    for stop in range(len(stops)):  # Floyd and Warshall's, for the highest of the lowest points
+        passes = np.maximum(passes, np.minimum(passes[:, [stop]], passes[[stop]]))
+    return bool(np.isfinite(straight) and top - passes[0, -1] < (top - straight) * _SHALLOWER)
 
 
 def _matters(scouts: Scouts, home: Scouts) -> np.ndarray:

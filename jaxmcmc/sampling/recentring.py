@@ -53,4 +53,5 @@ def better_job(job: Job, warmup: Warmup) -> Job | None:
 
 def is_recentred(tuning: PyTree) -> bool:
     """Whether a tuning, which may be a record from a file, was learnt under that map."""
-    return any(site and site.scale is not None for site in getattr(tuning, "sites", None) or ())
+    sites = getattr(tuning, "sites", None) or ()
+    return any(getattr(site, "scale", None) is not None for site in sites)
