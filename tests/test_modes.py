@@ -143,3 +143,39 @@ def test_label_switching_is_named():
 @pytest.mark.slow
 def test_many_chains_on_an_accelerator(accelerator, expect):
     expect(mc.sample(KEY, classic, 0.0, data=50.0, chains=256, draws=100).draws > 25, 0.7)
+
+
+def findings(monkeypatch, logdensity, init, keys, **options):
+    """How many places the scouts offer as modes, for each key."""
+    counts = []
+
+    def count(self):
+        counts.append(len(self.explorer.look(self._begun[0].chains.points).rows))
+        raise InterruptedError
+
+    monkeypatch.setattr("jaxmcmc.sampling.host.Host.for_all_modes", count)
+    for seed in range(keys):
+        with pytest.raises(InterruptedError):
+            mc.sample(jax.random.key(seed), logdensity, init, **options)
+    return counts
+
+
+@pytest.mark.slow
+def test_a_curved_ridge_is_one_mode(monkeypatch):
+    y = np.random.default_rng(0).normal(size=40)
+
+    def non_centred(x):
+        return -jnp.sum(x**2) / 2 - jnp.sum((y - jnp.exp(x[0]) * x[1:]) ** 2) / 2 / 0.05**2
+
+    assert set(findings(monkeypatch, non_centred, np.zeros(41), 20)) == {1}
+    monkeypatch.setattr("jaxmcmc.modes.scouts._joined", lambda *_: False)
+    assert max(findings(monkeypatch, non_centred, np.zeros(41), 20)) > 1
+
+
+@pytest.mark.slow
+def test_a_wider_mode_is_seen_in_many_dimensions(monkeypatch):
+    def mixture(x):
+        wide = -jnp.sum((x - np.cos(np.arange(30)) * 5) ** 2) / 8 - 30 * np.log(2)
+        return jnp.logaddexp(-jnp.sum(x**2) / 2, wide)
+
+    assert min(findings(monkeypatch, mixture, np.zeros(30), 5)) > 1

@@ -73,7 +73,7 @@ def test_a_likelihoods_scale_makes_no_effect(x64):
     "name",
     [
         pytest.param("a process", marks=pytest.mark.slow),
-        *(pytest.param(x, marks=pytest.mark.exhaustive) for x in ("a precision", "a spline")),
+        *(pytest.param(x, marks=pytest.mark.exhaustive) for x in ("groups", "a spline")),
     ],
 )
 def test_a_normal_likelihood_becomes_a_standard_normal_at_any_scale(name, x64):

@@ -1,7 +1,7 @@
 """Small array helpers that work on the host and under a trace."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
@@ -35,6 +35,16 @@ def default_float() -> np.dtype:
     return np.dtype(jax.dtypes.canonicalize_dtype(np.float64))
 
 
+def float_for(leaves: Iterable[Any]) -> np.dtype:
+    """The widest of their floats, and at least float32; the default if they have none."""
+    floats = [leaf.dtype for leaf in leaves if is_float(leaf.dtype)]
+    return jnp.result_type(np.float32, *floats) if floats else default_float()
+
+
+def is_numeric_array(x: Any) -> bool:
+    return isinstance(x, jax.Array) or (isinstance(x, np.ndarray) and x.dtype.kind not in "OSUMm")
+
+
 def default_int() -> np.dtype:
     return np.dtype(jax.dtypes.canonicalize_dtype(np.int64))
 
@@ -65,10 +75,10 @@ def bytes_of(tree: PyTree) -> int:
     return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
 
 
-def repeat(tree: PyTree, count: int) -> PyTree:
-    """Add a leading axis of `count` copies; on the host they share their memory."""
+def repeat(tree: PyTree, *counts: int) -> PyTree:
+    """Add leading axes of so many copies; on the host they share their memory."""
     xp = namespace(tree)
-    return jax.tree.map(lambda x: xp.broadcast_to(x, (count, *x.shape)), tree)
+    return jax.tree.map(lambda x: xp.broadcast_to(x, (*counts, *x.shape)), tree)
 
 
 def take(tree: PyTree, index: Any) -> PyTree:

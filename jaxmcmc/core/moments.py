@@ -1,5 +1,7 @@
 """Running means and covariances."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 
@@ -32,3 +34,9 @@ class Moments(Struct):
         return Moments(
             weight, other.mean - (1 - share) * gap, within + share * (1 - share) * between
         )
+
+
+def shrunk(covariance: jax.Array, draws: Any, prior: jax.Array) -> jax.Array:
+    """Toward a prior that is worth half a draw for each dimension, or 2 for a diagonal."""
+    share = draws / (draws + (covariance.shape[-1] / 2 if covariance.ndim > 1 else 2))
+    return share * covariance + (1 - share) * prior

@@ -47,9 +47,9 @@ class Elements:
         return np.arange(len(self)) - np.repeat(self._starts[:-1], np.diff(self._starts))
 
     def by_leaf(self, values: np.ndarray) -> list[np.ndarray]:
-        """A value for each scalar, along the last axis, as an array for each leaf."""
-        pieces = np.split(values, self._starts[1:-1], axis=-1)
-        return [x.reshape((*x.shape[:-1], *shape)) for x, (_, shape) in zip(pieces, self._shapes)]
+        """A value for each scalar, as an array for each leaf."""
+        pieces = np.split(values, self._starts[1:-1])
+        return [x.reshape(shape) for x, (_, shape) in zip(pieces, self._shapes)]
 
     def select(self, names: Names) -> np.ndarray:
         """The numbers that the names cover, each once; all of them for None."""

@@ -17,7 +17,7 @@ from jaxmcmc.dist.variates import gamma_noise, log_gamma
 
 
 class LKJCholesky(Distribution):
-    """The Cholesky factor of a correlation matrix R whose density goes as det(R)^(concentration - 1).
+    """The Cholesky factor of a correlation matrix R, with density det(R)^(concentration - 1).
 
     Its density is over the entries below the diagonal, as `correlation_cholesky` needs. Row i is a
     point of the i-dimensional ball with density (1 - r^2)^(a - 1), where a = concentration +
@@ -59,7 +59,9 @@ class LKJCholesky(Distribution):
             raise ValueError(f"LKJCholesky of size {self.size} was given the shape {x.shape}.")
         a, half = self._row_concentrations, jnp.arange(self.size) / 2
         diagonal = jnp.diagonal(x, axis1=-2, axis2=-1)
-        terms = xlogy(2 * a - 2, diagonal) + gammaln(a + half) - gammaln(a) - half * math.log(math.pi)
+        terms = (
+            xlogy(2 * a - 2, diagonal) + gammaln(a + half) - gammaln(a) - half * math.log(math.pi)
+        )
         unit = abs(jnp.sum(x**2, axis=-1) - 1) < 1e-4
         inside = (unit & (diagonal > 0) & (jnp.triu(x, 1) == 0).all(axis=-1)).all(axis=-1)
         return jnp.where(inside, terms.sum(axis=-1), -jnp.inf)

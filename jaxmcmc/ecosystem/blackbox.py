@@ -13,7 +13,7 @@ import numpy as np
 from jax.custom_derivatives import SymbolicZero
 from jax.experimental.buffer_callback import buffer_callback
 
-from jaxmcmc.core.arrays import PyTree, default_float, is_float
+from jaxmcmc.core.arrays import PyTree, float_for, is_numeric_array
 from jaxmcmc.core.errors import carrier_of, shown
 from jaxmcmc.core.frame import keep_order, plain_dicts
 
@@ -36,8 +36,8 @@ def blackbox(
     def logdensity(position: PyTree, *data: PyTree) -> jax.Array:
         leaves, structure = jax.tree.flatten(position)
         rest, layout = jax.tree.flatten(keep_order(data))
-        leaves, arrays = list(map(jnp.asarray, leaves)), [x for x in rest if _is_array(x)]
-        others = tuple(None if _is_array(x) else _Same(x) for x in rest)
+        leaves, arrays = list(map(jnp.asarray, leaves)), [x for x in rest if is_numeric_array(x)]
+        others = tuple(None if is_numeric_array(x) else _Same(x) for x in rest)
         call = _Call(_Same(fn), None, bool(vectorized), structure, layout, others)
         if gradient is None:
             return call.send(leaves, arrays)[0]
@@ -60,10 +60,8 @@ class _Call:
 
     def send(self, leaves: list[jax.Array], arrays: list[Any]) -> list[jax.Array]:
         """The log density, and then any gradient. `pure_callback` would take 20 times as long."""
-        floats = [x.dtype for x in leaves if is_float(x.dtype)]
-        dtype = jnp.result_type(np.float32, *floats) if floats else default_float()
         shapes = [(), *(x.shape for x in leaves if self.gradient)]
-        results = [jax.ShapeDtypeStruct(shape, dtype) for shape in shapes]
+        results = [jax.ShapeDtypeStruct(shape, float_for(leaves)) for shape in shapes]
         return buffer_callback(self, results, vmap_method="expand_dims")(leaves, arrays)
 
     def __call__(
@@ -135,10 +133,6 @@ class _Same:
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, _Same) and self._key == other._key
-
-
-def _is_array(x: Any) -> bool:
-    return isinstance(x, jax.Array) or (isinstance(x, np.ndarray) and x.dtype.kind in "biufc")
 
 
 def _copied(buffer: Any, batch: tuple[int, ...] = ()) -> np.ndarray:

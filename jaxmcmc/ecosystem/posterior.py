@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from jaxmcmc.constraints import Constraint
+from jaxmcmc.core.arrays import repeat
 from jaxmcmc.core.inputs import precision
 from jaxmcmc.core.random import APPLYING, chain_seeds, key_of, seed_of
 from jaxmcmc.kernels.base import Kernel
@@ -86,9 +87,9 @@ class Posterior:
             return to_arviz(groups, (), self._axes, dims, coords)
         assert result
         if result._batch_shape:  # every run shares the model, and so its prior
-            shared = partial(_for_each_run, result._batch_shape)
-            groups = {
-                name: x if name == "observed_data" else shared(x) for name, x in groups.items()
+            groups |= {
+                name: repeat(groups[name], *result._batch_shape)
+                for name in groups.keys() - {"observed_data"}
             }
         predict = partial(self._predict, second, latents)
         groups["posterior_predictive"] = _unless_impossible("posterior predictive", predict)
@@ -143,10 +144,6 @@ class Posterior:
         if self.free and not result.derived:  # from `run`, with no `keep`
             draws = result.apply(self.keep)
         return result.replace(draws={name: draws[name] for name in self._latent})
-
-
-def _for_each_run(batch: tuple[int, ...], tree: Any) -> Any:
-    return jax.tree.map(lambda x: np.broadcast_to(x, (*batch, *x.shape)), tree)
 
 
 def _unless_impossible(what: str, draw: Callable[[], Any]) -> Any:

@@ -4,11 +4,10 @@ from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxmcmc.constraints import Constraint, Integer, real
-from jaxmcmc.core.arrays import PyTree, default_float, default_int, is_float, is_traced, namespace
+from jaxmcmc.core.arrays import PyTree, default_int, float_for, is_float, is_traced, namespace
 from jaxmcmc.core.backend import Cost, policy
 from jaxmcmc.core.inputs import stage_density
 from jaxmcmc.core.names import named_leaves
@@ -137,9 +136,7 @@ def make_job(
 def bare_target(template: PyTree, constraints: PyTree, dtype: np.dtype | None) -> Target:
     """With no density yet, and the dtypes of `template`."""
     leaves = tuple(Leaf(name, x.shape, x.dtype) for name, x in named_leaves(template))
-    if dtype is None:
-        floats = [leaf.dtype for leaf in leaves if is_float(leaf.dtype)]
-        dtype = jnp.result_type(np.float32, *floats) if floats else default_float()
+    dtype = float_for(leaves) if dtype is None else dtype
     whole = Part(jax.tree.structure(template), tuple(range(len(leaves))))
     target = Target(None, (real,) * len(leaves), None, leaves, whole, whole, dtype)
     return target.constrained(constraints)

@@ -12,7 +12,7 @@ from jaxmcmc.core.names import element_name
 from jaxmcmc.core.target import Target
 from jaxmcmc.hierarchy.effects import Effect, find_effects, predictors
 from jaxmcmc.hierarchy.factors import FEW
-from jaxmcmc.hierarchy.terms import Term, Terms
+from jaxmcmc.hierarchy.terms import Residual, Term, Terms
 from jaxmcmc.tracing.graph import Node, upstream
 
 MOST_DENSE = 512
@@ -63,7 +63,10 @@ def find_blocks(terms: Terms, recentre: bool) -> list[Block]:
             blocks.append(block)
     if recentre:
         blocks += _non_centred(terms, usable, blocks)
-    reads = [terms.coordinates(_scales(terms, x) | _shifts(terms, x)) for x in blocks]
+    reads = [
+        terms.coordinates(node for x in _affine_parts(terms, block) for node in x.scales | x.shifts)
+        for block in blocks
+    ]
     depths = _depths([[bool(mask[block.members].any()) for block in blocks] for mask in reads])
     ordered = (dataclasses.replace(block, depth=depth) for block, depth in zip(blocks, depths))
     return list(_merged(sorted(ordered, key=lambda block: block.depth)))
@@ -71,7 +74,7 @@ def find_blocks(terms: Terms, recentre: bool) -> list[Block]:
 
 def scale_names(target: Target, terms: Terms, blocks: list[Block]) -> tuple[str, ...]:
     """The parameters that scale the blocks."""
-    scales = [each for block in blocks for each in _scales(terms, block)]
+    scales = [node for block in blocks for x in _affine_parts(terms, block) for node in x.scales]
     mask, names = terms.coordinates(scales), list[str]()
     pieces = np.split(mask, np.cumsum([np.prod(shape, dtype=int) for shape in target.free_shapes]))
     for leaf, piece in zip(target.leaves, pieces):
@@ -83,13 +86,8 @@ def scale_names(target: Target, terms: Terms, blocks: list[Block]) -> tuple[str,
     return tuple(names)
 
 
-def _scales(terms: Terms, block: Block) -> frozenset[Node]:
-    own = (term.residual for term in terms.found if term.node in block.terms)
-    return frozenset().union(*(each.scales for each in (*own, *block.effects)))
-
-
-def _shifts(terms: Terms, block: Block) -> frozenset[Node]:
-    return frozenset().union(*(x.residual.shifts for x in terms.found if x.node in block.terms))
+def _affine_parts(terms: Terms, block: Block) -> list[Residual | Effect]:
+    return [*(x.residual for x in terms.found if x.node in block.terms), *block.effects]
 
 
 def _support(*terms: Term) -> np.ndarray:
@@ -136,7 +134,7 @@ def _non_centred(terms: Terms, usable: list[Term], centred: list[Block]) -> list
     for term in fixed:
         standard[_support(term)] = True
     effects, blocks = find_effects(terms, standard & free), []
-    scaled = terms.coordinates(each.node for each in effects)
+    scaled = terms.coordinates(node for x in effects for node in (x.source, *x.scales))
 
     def add(group: list[Effect], locations: Any = False) -> bool:
         own = terms.coordinates(each.source for each in group) & free

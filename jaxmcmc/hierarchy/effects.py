@@ -13,11 +13,12 @@ _ADDITIONS = ("add", "add_any", "sub")
 
 
 class Effect(NamedTuple):
-    """`node` is linear in the coordinates of `source`, and proportional to each of `scales`."""
+    """`node` is `shifts` plus the coordinates of `source`, times each of `scales`."""
 
     source: Node
     node: Node
     scales: frozenset[Node] = frozenset()
+    shifts: frozenset[Node] = frozenset()
     coupled: bool = False
     """Whether a matrix, a running sum or a loop mixes its elements."""
 
@@ -44,7 +45,26 @@ def find_effects(terms: Terms, standard: np.ndarray) -> list[Effect]:
             paths[node] = path
     mixing = (each for node in filter(_mixes, terms.varying) for each in node.inputs)
     mixed = set(upstream(mixing, lambda node: node.size > 1))
-    return [each._replace(coupled=each.source in mixed) for each in found.values()]
+    effects = list(found.values())
+    return [
+        each._replace(coupled=True) if each.source in mixed else _shifted(terms, effects[place:])
+        for place, each in enumerate(effects)
+    ]
+
+
+def _shifted(terms: Terms, effects: list[Effect]) -> Effect:
+    """The first effect, with what is added to it. It may not read the others, which may read it."""
+    effect, later = effects[0], terms.coordinates(each.source for each in effects)
+    end = effect.node
+    for node in upstream([terms.graph.output]):
+        others = terms.varying.intersection(node.inputs) - {end}
+        if end not in node.inputs or node.size < 2:
+            continue
+        if node.name in _ADDITIONS and others and not terms.coordinates(others)[later].any():
+            effect, end = effect._replace(node=node, shifts=effect.shifts | others), node
+        elif not others and (node.sources or node.name in _ADDITIONS):
+            end = node
+    return effect
 
 
 def predictors(terms: Terms, effects: list[Effect]) -> Iterator[tuple[list[Effect], np.ndarray]]:

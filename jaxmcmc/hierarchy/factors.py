@@ -20,6 +20,10 @@ from jaxmcmc.core.struct import Struct
 FEW = 6
 """Up to this many members, a factorisation is written out, and a site couples them all."""
 
+_RATIOS = 1e-6, 30.0
+"""How far a non-centred scale is followed from where its site was fitted. Below, the site has no
+say anyway. Above, its errors would be magnified into a funnel of their own."""
+
 type Product = Callable[[Any], jax.Array]
 
 
@@ -34,7 +38,26 @@ class Site(Struct):
     basis: Any = None
     """If there is a `Basis`, the site is one for the coefficients in it."""
     scale: Any = None
-    """For non-centred effects, the value of their scales at which the site holds as it stands."""
+    """For non-centred effects, theta is their `Line` in units of this, its slope at the fit."""
+
+
+class Line(NamedTuple):
+    """What the likelihood sees of a non-centred member x: intercept + slope * x."""
+
+    slope: Any
+    intercept: Any
+    """None if it is 0, as it is wherever a site couples the members."""
+
+    def ratio(self, scale: jax.Array) -> jax.Array:
+        return jnp.clip(self.slope / scale, *_RATIOS)
+
+    def without_intercept(self, site: Site, sign: int = 1) -> Site:
+        """The site as one for ratio * x. With a `sign` of -1, this is undone."""
+        if self.intercept is None:
+            return site
+        return site.replace(
+            linear=site.linear - sign * site.precision * self.intercept / site.scale
+        )
 
 
 class Basis(NamedTuple):

@@ -15,7 +15,7 @@ lazy from jax.scipy.linalg import solve_triangular
 
 from jaxmcmc.core.arrays import matmul, select
 from jaxmcmc.hierarchy.blocks import Block
-from jaxmcmc.hierarchy.factors import Basis, Site, matrix_of
+from jaxmcmc.hierarchy.factors import Basis, Line, Site, matrix_of
 from jaxmcmc.hierarchy.target import Hierarchical, Sites, pick, with_values
 
 _SECANTS = 32
@@ -51,13 +51,15 @@ def fit_sites(target: Hierarchical, x: jax.Array, z: jax.Array) -> tuple[Sites, 
     blocks = target.hierarchy.blocks
     old = {block: _unrotated(site) for block, site in zip(blocks, target.sites) if site}
     weights = _best_attended(x)
-    centre = matmul(weights, x.mean(axis=1))
-    scales = {block: target.scale(centre, block) for block in blocks if block.effects}
-    for block in scales:  # so that every ratio is 1 where the sites are fitted
-        reference = target.sites[blocks.index(block)].scale  # type: ignore[union-attr]
-        old[block] = _rescaled(old[block], target.ratio(centre, block, reference))
-    centre, sd = _moments(_centred(target, x, scales), weights)
-    z_centre = matmul(weights, z.mean(axis=1))
+    (centre, sd), z_centre, lines = _moments(x, weights), _moments(z, weights)[0], {}
+    for block in (block for block in blocks if block.effects):
+        line = lines[block] = target.line(centre, block)
+        old[block] = _for_members(old[block], line)
+        mean, spread = _moments(_centred(target, x, block, line), weights)
+        centre, sd = (
+            with_values(centre, block.members, mean),
+            with_values(sd, block.members, spread),
+        )
     least = np.finfo(x.dtype).eps ** 0.5 * (abs(centre) + 1e-3)
     widths = {
         block: jnp.maximum(_width(block, pick(sd, block.members), site), pick(least, block.members))
@@ -75,37 +77,38 @@ def fit_sites(target: Hierarchical, x: jax.Array, z: jax.Array) -> tuple[Sites, 
         changes.append(jnp.mean(shift**2 + stiffening**2))
         if block.form == "spectral":
             site = _rotated(site, matrix_of(*target.quadratic(centre, block))[..., 0])
-        fitted[block] = site.replace(scale=scales.get(block))
+        if block.effects:
+            site = lines[block].without_intercept(site.replace(scale=lines[block].slope), -1)
+        fitted[block] = site
     sites, change = tuple(map(fitted.get, blocks)), jnp.stack(changes).max()
     sound = jnp.isfinite(change + sum(each.sum() for each in jax.tree.leaves(sites)))
     return select(sound, (sites, change), (target.sites, 0))
 
 
 def _best_attended(x: jax.Array) -> jax.Array:
-    """Equal weights on the chains of the mode that has the most."""
+    """1 for the chains of the mode that has the most, and 0 for the others."""
     means, variances = x.mean(axis=1), x.var(axis=1)
     distances = (means[:, None] - means) ** 2 / (variances[:, None] + variances)
     near = (jnp.nan_to_num(distances).mean(axis=-1) < _SAME_MODE**2).astype(x.dtype)
-    weights = near[jnp.argmax(near.sum(axis=1))]
-    return weights / weights.sum()
+    return near[jnp.argmax(near.sum(axis=1))]
 
 
 def _moments(x: jax.Array, weights: jax.Array) -> tuple[jax.Array, jax.Array]:
-    centre = matmul(weights, x.mean(axis=1))
-    return centre, jnp.sqrt(matmul(weights, ((x - centre) ** 2).mean(axis=1)))
+    centre = jnp.average(x.mean(axis=1), 0, weights)
+    return centre, jnp.sqrt(jnp.average(((x - centre) ** 2).mean(axis=1), 0, weights))
 
 
-def _centred(target: Hierarchical, x: jax.Array, scales: dict[Block, jax.Array]) -> jax.Array:
-    """The draws, with non-centred effects as they would be at these `scales`."""
+def _centred(target: Hierarchical, x: jax.Array, block: Block, line: Line) -> jax.Array:
+    """For each draw, the members that would give the same effects on this line."""
 
     def one(draw: jax.Array) -> jax.Array:
-        centred = draw
-        for block, scale in scales.items():
-            theta = pick(draw, block.members) * target.ratio(draw, block, scale)
-            centred = with_values(centred, block.members, theta)
-        return centred
+        own = target.line(draw, block)
+        theta = pick(draw, block.members) * own.ratio(line.slope)
+        if line.intercept is None:
+            return theta
+        return theta + (own.intercept - line.intercept) / line.slope
 
-    return lax.map(one, x.reshape(-1, x.shape[-1])).reshape(x.shape) if scales else x
+    return lax.map(one, x.reshape(-1, x.shape[-1])).reshape(*x.shape[:2], *block.members.shape)
 
 
 def _width(block: Block, sd: jax.Array, site: Site) -> jax.Array:
@@ -196,11 +199,13 @@ def _unrotated(site: Site) -> Site:
     if site.basis is None:
         return site
     dual = site.basis.dual
-    return Site(matmul(dual.T, site.linear), matmul(dual.T, site.precision * dual)[..., None])
+    precision = matmul(dual.T, site.precision * dual)[..., None]
+    return Site(matmul(dual.T, site.linear), precision, None, site.scale)
 
 
-def _rescaled(site: Site, ratio: jax.Array) -> Site:
-    """For theta / ratio."""
+def _for_members(site: Site, line: Line) -> Site:
+    """A non-centred block's site, in the block's own coordinates."""
+    ratio, site = line.ratio(site.scale), line.without_intercept(site)
     other = ratio if site.precision.ndim == 2 else ratio[:, None]
     return Site(site.linear * ratio, site.precision * ratio * other)
 

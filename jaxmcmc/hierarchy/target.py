@@ -24,17 +24,13 @@ from jaxmcmc.core.struct import static
 from jaxmcmc.core.target import MappedPoint, Point, Target
 from jaxmcmc.hierarchy import factors
 from jaxmcmc.hierarchy.blocks import Block, find_blocks, scale_names
-from jaxmcmc.hierarchy.factors import Map, Product, Site
+from jaxmcmc.hierarchy.factors import Line, Map, Product, Site
 from jaxmcmc.hierarchy.prior import log_prior
 from jaxmcmc.hierarchy.terms import Terms
 from jaxmcmc.tracing.graph import Node, evaluate
 
 _RESOLUTION = 16
 """The fewest floats that must lie within a standard deviation."""
-
-_RATIOS = 1e-6, 30.0
-"""How far a non-centred scale is followed from where its site was fitted. Below, the site has no
-say anyway. Above, its errors would be magnified into a funnel of their own."""
 
 _MOST_RUNS = 16
 
@@ -134,31 +130,34 @@ class Hierarchical(Target):
         linear, slope = jax.linearize(jax.grad(prior), jnp.zeros(block.members.shape, x.dtype))
         return lambda vector: -slope(vector), linear
 
-    def scale(self, x: jax.Array, block: Block) -> jax.Array:
-        """How strongly each member acts on the block's non-centred effects; 1 if it is in none."""
+    def line(self, x: jax.Array, block: Block) -> Line:
+        """The block's non-centred effects, each reduced to one number by least squares."""
         terms, inputs = self.hierarchy.terms, self._inputs(self._above(x, block))
         sources = list(dict.fromkeys(each.source for each in block.effects))
 
         def half_square(values: list[jax.Array]) -> jax.Array:
             known = inputs | dict(zip(sources, values))
             effects = evaluate([each.node for each in block.effects], known)
-            return sum((each**2).sum() for each in effects) / 2  # type: ignore[return-value]
+            return jnp.stack([(each**2).sum() for each in effects]).sum() / 2
 
-        squares = jnp.ones_like(x)
-        slopes = jax.grad(half_square)([jnp.ones(each.shape, each.dtype) for each in sources])
-        for source, slope in zip(sources, slopes):
-            squares = with_values(squares, terms.selections[source][..., 0], slope)
-        return jnp.sqrt(abs(pick(squares, block.members)) + np.finfo(x.dtype).tiny ** 0.5)
+        def by_member(values: list[jax.Array], default: int) -> jax.Array:
+            whole = jnp.full_like(x, default)
+            for source, value in zip(sources, values):
+                whole = with_values(whole, terms.selections[source][..., 0], value)
+            return pick(whole, block.members)
 
-    def ratio(self, x: jax.Array, block: Block, reference: jax.Array) -> jax.Array:
-        """What the members are multiplied by to centre them."""
-        return jnp.clip(self.scale(x, block) / reference, *_RATIOS)
+        ones = [jnp.ones(each.shape, each.dtype) for each in sources]
+        products, squares = jax.jvp(jax.grad(half_square), [[0 * x for x in ones]], [ones])
+        slope = jnp.sqrt(abs(by_member(squares, 1)) + np.finfo(x.dtype).tiny ** 0.5)
+        shifted = any(each.shifts for each in block.effects)
+        return Line(slope, by_member(products, 0) / slope if shifted else None)
 
     def _map(self, x: jax.Array, block: Block, site: Site | None) -> Map:
         product, linear = self.quadratic(x, block)
         if not (site and block.effects):
             return _factorised(block, product, linear, site)
-        ratio = self.ratio(x, block, site.scale)
+        line = self.line(x, block)
+        ratio, site = line.ratio(site.scale), line.without_intercept(site)
         centred = _factorised(block, lambda v: product(v / ratio) / ratio, linear / ratio, site)
         return centred.divided(ratio)
 

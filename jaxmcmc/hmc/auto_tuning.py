@@ -33,6 +33,11 @@ class AutoTuning(Tuning):
         counts = np.int32(MAX_REFINEMENTS), np.int32(1)
         return cls.initial(target, kernel, zero, *counts, zero, StudentProposal(0 * ones, ones))
 
+    @property
+    def moments(self) -> tuple[Any, Any]:
+        """The means and standard deviations of the warm-up's draws."""
+        return self.proposal.centre, self.proposal.spread * jnp.sqrt(self.metric.variances)
+
     def describe(self) -> str:
         words = [
             f"{super().describe()} that solve the Gaussian part exactly",

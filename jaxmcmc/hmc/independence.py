@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 from jaxmcmc.core.arrays import matmul
 from jaxmcmc.core.struct import Struct
+from jaxmcmc.dist.student import log_student
 from jaxmcmc.hmc.metric import Metric
 
 _CAUCHY_SHARE = 0.15
@@ -33,11 +34,7 @@ class StudentProposal(Struct):
         there = normals[:size] * jax.lax.rsqrt(variance)
         here = metric.whitened_square((x - self.centre) / self.spread)
         squares = jnp.stack([here, matmul(there, there)])
-
-        def log_student(df: int) -> jax.Array:
-            constant = math.lgamma((df + size) / 2) - math.lgamma(df / 2) - size / 2 * math.log(df)
-            return constant - (df + size) / 2 * jnp.log1p(squares / df)
-
+        heavy, light = (log_student(squares, df, size) for df in (1, len(others)))
         log_odds = math.log(_CAUCHY_SHARE / (1 - _CAUCHY_SHARE))
-        back, forth = jnp.logaddexp(log_student(1) + log_odds, log_student(4))
+        back, forth = jnp.logaddexp(heavy + log_odds, light)
         return self.centre + self.spread * metric.unwhiten(there), back - forth

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxmcmc.core.arrays import PyTree, take
+from jaxmcmc.core.arrays import PyTree, select, take
 from jaxmcmc.core.random import Seed, Stream, stream_in_loop
 from jaxmcmc.core.report import Reporter
 from jaxmcmc.core.target import Point, Target
@@ -51,41 +51,44 @@ class CrankNicolson(Kernel):
     def move(
         self, target: Target, noise: Seed, point: Point, tuning: FitTuning
     ) -> tuple[Point, Info]:
-        def once(index: jax.Array, state: tuple[Point, jax.Array]) -> tuple[Point, jax.Array]:
-            stream = stream_in_loop(noise, index, target.dtype)
-            x, log_correction, log_uniform, independent = _propose(stream, state[0].x, tuning)
-            point, info = accept(log_uniform, state[0], target.evaluate(x), log_correction)
+        def once(index: jax.Array, state: PyTree) -> PyTree:
+            (point, here, total), stream = state, stream_in_loop(noise, index, target.dtype)
+            x, log_uniform, independent = _propose(stream, *here, tuning)
+            there = tuning.fit.whiten(x)
+            back, forth = jax.nn.logsumexp(jnp.stack([here[1], there[1]]), axis=1)
+            point, info = accept(log_uniform, point, target.evaluate(x), back - forth)
             counts = jnp.stack(
                 [info.accepted, info.faults["nan"], info.faults["infinite"], independent]
             )
-            return point, state[1] + counts.astype(target.dtype)
+            return point, select(info.accepted, there, here), total + counts.astype(target.dtype)
 
-        point, counts = lax.fori_loop(0, tuning.repeats, once, (point, jnp.zeros(4, target.dtype)))
+        first = point, tuning.fit.whiten(point.x), jnp.zeros(4, target.dtype)
+        point, _, counts = lax.fori_loop(0, tuning.repeats, once, first)
         rate = counts[0] / tuning.repeats.astype(target.dtype)
         faults = {"nan": counts[1] > 0, "infinite": counts[2] > 0}
         stats = {"acceptance_rate": rate, "n_steps": tuning.repeats}
         return point, Info(rate, faults, stats, feedback=counts[3])
 
 
-def _propose(stream: Stream, x: jax.Array, tuning: FitTuning) -> tuple[jax.Array, Any, Any, Any]:
-    """Also its Hastings term, the accept step's log uniform, and whether it is a draw of q."""
-    fit, size = tuning.fit, len(x)
+def _propose(
+    stream: Stream, whitened: jax.Array, terms: jax.Array, tuning: FitTuning
+) -> tuple[jax.Array, Any, Any]:
+    """From `fit.whiten(x)`. Also the accept step's log uniform, and whether it is a draw of q."""
+    fit, size = tuning.fit, whitened.shape[1]
     uniforms, normals = stream.uniform((4,)), stream.normal((size + fit.most_freedom + size,))
     (kind, pick, jitter, toss), normals = lax.optimization_barrier((uniforms, normals))
-    independent, (whitened, terms) = kind < tuning.independence_rate, fit.whiten(x)
+    independent = kind < tuning.independence_rate
     shares = jnp.cumsum(jax.nn.softmax(jnp.where(independent, fit.log_weights, terms)))
     component = jnp.sum(shares[:-1] < pick)
     z, centre, root = take((jnp.where(independent, 0, whitened), fit.centres, fit.roots), component)
 
     # A Student-t is a normal whose variance is drawn: from its prior, or given z.
-    freedom = jnp.asarray(fit.freedom, x.dtype)[component]
+    freedom = jnp.asarray(fit.freedom, z.dtype)[component]
     counted = jnp.arange(len(normals) - size) < freedom + jnp.where(independent, 0, size)
     variance = (freedom + jnp.sum(z**2)) / jnp.sum(jnp.where(counted, normals[size:] ** 2, 0))
     sine = jnp.where(independent, 1, jnp.minimum(tuning.step_size * 2 * jitter, 1))
     z = jnp.sqrt(1 - sine**2) * z + sine * jnp.sqrt(variance) * normals[:size]
-    proposal = centre + jnp.sum(root * z, axis=1)
-    back, forth = jax.nn.logsumexp(jnp.stack([terms, fit.whiten(proposal)[1]]), axis=1)
-    return proposal, back - forth, jnp.log(toss), independent
+    return centre + jnp.sum(root * z, axis=1), jnp.log(toss), independent
 
 
 class _FitReporter(Reporter):

@@ -10,7 +10,9 @@ from jax import lax
 lazy from jax.scipy.linalg import solve_triangular
 
 from jaxmcmc.core.arrays import matmul
+from jaxmcmc.core.moments import shrunk
 from jaxmcmc.core.struct import Struct
+from jaxmcmc.dist.student import log_student
 
 _LOCAL, _FEW_DIMENSIONS = 6, 10
 """Components that follow a curve or a skew. In more dimensions the draws could not fix them."""
@@ -51,14 +53,8 @@ class StudentMixture(Struct):
     def whiten(self, x: jax.Array) -> tuple[jax.Array, jax.Array]:
         """By component, x in its coordinates, and its log term of the mixture's density."""
         z, size = jnp.sum(self.inverse_roots * (x - self.centres)[:, None], axis=2), len(x)
-        constants = [
-            math.lgamma((df + size) / 2) - math.lgamma(df / 2) - size / 2 * math.log(df)
-            for df in self.freedom
-        ]
-        df, constant = np.array([self.freedom, constants], x.dtype)
         volumes = jnp.log(jnp.diagonal(self.roots, axis1=1, axis2=2)).sum(axis=1)
-        heights = self.log_weights + constant - volumes
-        return z, heights - (df + size) / 2 * jnp.log1p(jnp.sum(z**2, axis=1) / df)
+        return z, self.log_weights - volumes + log_student((z**2).sum(axis=1), self.freedom, size)
 
     def refitted(self, rows: jax.Array, effective: jax.Array, guess: jax.Array) -> StudentMixture:
         """To rows that are worth `effective` draws. Few lean on `guess`, a covariance's root."""
@@ -66,7 +62,7 @@ class StudentMixture(Struct):
         centre = rows[0] + jnp.mean(rows - rows[0], axis=0)
         z = solve_triangular(guess, (rows - centre).T, lower=True).T
         turn = jnp.linalg.cholesky(
-            _shrunk(matmul(z.T, z) / count, effective, jnp.eye(size, dtype=z.dtype))
+            shrunk(matmul(z.T, z) / count, effective, jnp.eye(size, dtype=z.dtype))
         )
         root, z = matmul(guess, turn), solve_triangular(turn, z.T, lower=True).T
         eye = jnp.eye(size, dtype=z.dtype)[None]
@@ -80,11 +76,6 @@ class StudentMixture(Struct):
         )
 
 
-def _shrunk(covariance: jax.Array, draws: Any, prior: jax.Array) -> jax.Array:
-    share = draws / (draws + covariance.shape[-1] / 2)
-    return share * covariance + (1 - share) * prior
-
-
 def _clusters(z: jax.Array, count: int, effective: jax.Array) -> tuple[jax.Array, ...]:
     """The weights, means and roots of a normal mixture, by EM, for whitened rows."""
     eye = jnp.eye(z.shape[1], dtype=z.dtype)
@@ -95,7 +86,7 @@ def _clusters(z: jax.Array, count: int, effective: jax.Array) -> tuple[jax.Array
         centred = z - means[:, None]
         scatter = matmul(centred.mT * shares[:, None], centred) / totals[:, None, None]
         pooled = jnp.sum(weights[:, None, None] * scatter, axis=0) + 1e-5 * eye
-        covariances = _shrunk(scatter, (effective * weights)[:, None, None], pooled)
+        covariances = shrunk(scatter, (effective * weights)[:, None, None], pooled)
         return weights, means, jnp.linalg.cholesky(covariances)
 
     def step(_: int, fit: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:

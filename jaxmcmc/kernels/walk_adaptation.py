@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxmcmc.core.arrays import PyTree, matmul, select
-from jaxmcmc.core.moments import Moments
+from jaxmcmc.core.moments import Moments, shrunk
 from jaxmcmc.core.random import Stream
 from jaxmcmc.core.struct import Struct
 from jaxmcmc.core.target import Point, Target
@@ -136,8 +136,7 @@ def _learn(target: Target, shared: Shared, window: Window) -> Shared:
     effective = jnp.sum(window.accepted, dtype=target.dtype) / size
     newer = shared.newer.merge(Moments.of(rows, effective, _is_dense(size)))
     pooled = shared.older.merge(newer)
-    share = pooled.weight / (pooled.weight + (size / 2 if _is_dense(size) else 2))
-    covariance = share * pooled.covariance + (1 - share) * shared.prior
+    covariance = shrunk(pooled.covariance, pooled.weight, shared.prior)
     root = jnp.linalg.cholesky(covariance) if _is_dense(size) else jnp.sqrt(covariance)
     shared = shared.replace(root=select(jnp.all(jnp.isfinite(root)), root, shared.root))
 

@@ -112,9 +112,5 @@ def _run(
     record = Record(draws, stats, None, state, tally, schedule.steps, starts)
     missed = None
     if search:
-        centre, sd = (
-            tuning.proposal.centre,
-            tuning.proposal.spread * jnp.sqrt(tuning.metric.variances),
-        )
-        missed = sees_another_mode(target, centre, sd, points.logdensity.mean())
+        missed = sees_another_mode(target, *tuning.moments, points.logdensity.mean())
     return finalize(job, record, Checks(evaluate, errors, is_valid(job), missed))

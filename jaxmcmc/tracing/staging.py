@@ -16,7 +16,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmcmc.core.arrays import PyTree, is_traced, template_of
+from jaxmcmc.core.arrays import PyTree, is_numeric_array, is_traced, template_of
 from jaxmcmc.core.backend import exact_products
 from jaxmcmc.core.errors import explained
 from jaxmcmc.core.frame import keep_order, plain_dicts
@@ -124,7 +124,7 @@ def stage(
         function = getattr(function, "__wrapped__", function)  # or it would be traced twice
     code = getattr(function, "__code__", None)
     leaves, structure = jax.tree.flatten(keep_order(data))
-    arrays = {i: x for i, x in enumerate(leaves) if _is_numeric(x)}
+    arrays = {i: x for i, x in enumerate(leaves) if is_numeric_array(x)}
 
     def call(arguments: tuple[PyTree, ...], traced: dict[int, Any]) -> PyTree:
         if data is not None:
@@ -167,11 +167,6 @@ def stage(
 def traces_in(tree: PyTree) -> list[Trace]:
     nodes = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, Staged))
     return [node.trace for node in nodes if isinstance(node, Staged)]
-
-
-def _is_numeric(leaf: Any) -> bool:
-    is_host_array = isinstance(leaf, np.ndarray) and leaf.dtype.kind not in "OSUMm"
-    return is_host_array or isinstance(leaf, jax.Array)
 
 
 def _defined_in(code: CodeType | None) -> set[Source]:
