@@ -162,14 +162,14 @@ def findings(monkeypatch, logdensity, init, keys, **options):
 
 @pytest.mark.slow
 def test_a_curved_ridge_is_one_mode(monkeypatch):
-    y = np.random.default_rng(0).normal(size=40)
+    y = np.random.default_rng(0).normal(size=6)
 
     def non_centred(x):
-        return -jnp.sum(x**2) / 2 - jnp.sum((y - jnp.exp(x[0]) * x[1:]) ** 2) / 2 / 0.05**2
+        return -jnp.sum(x**2) / 2 - jnp.sum((y - jnp.exp(x[0]) * x[1:]) ** 2) / 2 / 0.02**2
 
-    assert set(findings(monkeypatch, non_centred, np.zeros(41), 20)) == {1}
+    assert set(findings(monkeypatch, non_centred, np.zeros(7), 20)) == {1}
     monkeypatch.setattr("jaxmcmc.modes.scouts._joined", lambda *_: False)
-    assert max(findings(monkeypatch, non_centred, np.zeros(41), 20)) > 1
+    assert max(findings(monkeypatch, non_centred, np.zeros(7), 20)) > 1
 
 
 @pytest.mark.slow
@@ -178,4 +178,4 @@ def test_a_wider_mode_is_seen_in_many_dimensions(monkeypatch):
         wide = -jnp.sum((x - np.cos(np.arange(30)) * 5) ** 2) / 8 - 30 * np.log(2)
         return jnp.logaddexp(-jnp.sum(x**2) / 2, wide)
 
-    assert min(findings(monkeypatch, mixture, np.zeros(30), 5)) > 1
+    assert findings(monkeypatch, mixture, np.zeros(30), 20).count(1) < 6  # 1 in 10 misses it

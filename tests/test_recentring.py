@@ -177,18 +177,18 @@ def test_many_chains_on_an_accelerator(accelerator, expect):
 @pytest.mark.exhaustive
 def test_a_process_from_numpyro_has_its_exact_length_scale(expect):
     x = np.random.default_rng(0).uniform(-1, 1, 150)
-    y, frequency = np.sin(4 * x) + Y[np.arange(150) % SIZE] / 10, np.arange(1, 21) * np.pi / 3
+    y, frequency = np.sin(4 * x) + Y[np.arange(150) % SIZE] / 100, np.arange(1, 21) * np.pi / 3
     basis = np.sin((x[:, None] + 1.5) * frequency)
 
     def model():
         length = numpyro.sample("length", nd.LogNormal(-1, 1))
         z = numpyro.sample("z", nd.Normal().expand([20]))
         mean = basis @ (jnp.exp(-((length * frequency) ** 2) / 4) * z)
-        numpyro.sample("y", nd.Normal(numpyro.sample("a", nd.Normal()) + mean, 0.1), obs=y)
+        numpyro.sample("y", nd.Normal(numpyro.sample("a", nd.Normal()) + mean, 0.01), obs=y)
 
     def log_marginal(log_length):
         scaled = basis * np.exp(-((np.exp(log_length) * frequency) ** 2) / 4)
-        covariance = scaled @ scaled.T + 1 + np.eye(150) / 100
+        covariance = scaled @ scaled.T + 1 + np.eye(150) / 100**2
         fit = np.linalg.slogdet(covariance)[1] + y @ np.linalg.solve(covariance, y)
         return -(fit + (log_length + 1) ** 2) / 2
 

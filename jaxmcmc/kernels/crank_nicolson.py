@@ -53,7 +53,7 @@ class CrankNicolson(Kernel):
     ) -> tuple[Point, Info]:
         def once(index: jax.Array, state: PyTree) -> PyTree:
             (point, here, total), stream = state, stream_in_loop(noise, index, target.dtype)
-            x, log_uniform, independent = _propose(stream, *here, tuning)
+            x, log_uniform, independent = _propose(stream, tuning, *here)
             there = tuning.fit.whiten(x)
             back, forth = jax.nn.logsumexp(jnp.stack([here[1], there[1]]), axis=1)
             point, info = accept(log_uniform, point, target.evaluate(x), back - forth)
@@ -71,7 +71,7 @@ class CrankNicolson(Kernel):
 
 
 def _propose(
-    stream: Stream, whitened: jax.Array, terms: jax.Array, tuning: FitTuning
+    stream: Stream, tuning: FitTuning, whitened: jax.Array, terms: jax.Array
 ) -> tuple[jax.Array, Any, Any]:
     """From `fit.whiten(x)`. Also the accept step's log uniform, and whether it is a draw of q."""
     fit, size = tuning.fit, whitened.shape[1]

@@ -24,9 +24,9 @@ _MOST_MIRRORS = 64
 
 
 def sees_another_mode(
-    target: Target, centre: jax.Array, sd: jax.Array, typical: jax.Array
+    target: Target, typical: jax.Array, centre: jax.Array, sd: jax.Array
 ) -> jax.Array:
-    """From the draws' unconstrained means and standard deviations, and their mean log density."""
+    """From the draws' mean log density, and their unconstrained means and standard deviations."""
     generator, sizes = np.random.default_rng(0), list(map(math.prod, target.free_shapes))
     directions = directions_of(sd, generator)
     radii, mirrors = radii_of(directions, sd, generator), mirror_images(centre, sd, sizes)

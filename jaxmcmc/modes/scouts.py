@@ -256,10 +256,12 @@ def _joined(tools: Tools, one: Scouts, other: Scouts) -> bool:
     stops = np.vstack([one.centre, middle.centre[landed], other.centre])
     lines = stops[:, None, None] + _SEGMENT * (stops - stops[:, None])[:, :, None]
     passes = tools.read(lines.reshape(-1, stops.shape[1])).reshape(lines.shape[:-1]).min(axis=-1)
-    straight, top = passes[0, -1], min(passes[0, 0], passes[-1, -1])
+    tops = np.minimum.outer(passes.diagonal(), passes.diagonal())
+    straight = (tops - passes)[0, -1]
     for stop in range(len(stops)):  # Floyd and Warshall's, for the highest of the lowest points
         passes = np.maximum(passes, np.minimum(passes[:, [stop]], passes[[stop]]))
-    return bool(np.isfinite(straight) and top - passes[0, -1] < (top - straight) * _SHALLOWER)
+    # Over all pairs, since an end that has not reached its peak would hide a true valley.
+    return bool((tops - passes).max() < straight * _SHALLOWER < np.inf)
 
 
 def _matters(scouts: Scouts, home: Scouts) -> np.ndarray:

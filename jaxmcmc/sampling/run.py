@@ -112,5 +112,5 @@ def _run(
     record = Record(draws, stats, None, state, tally, schedule.steps, starts)
     missed = None
     if search:
-        missed = sees_another_mode(target, *tuning.moments, points.logdensity.mean())
+        missed = sees_another_mode(target, points.logdensity.mean(), *tuning.moments)
     return finalize(job, record, Checks(evaluate, errors, is_valid(job), missed))
