@@ -117,6 +117,23 @@ def horseshoe(rng, size=40, rows=100, active=4):
     return Posterior(logdensity, shapes, {"x": x, "y": y})
 
 
+def process(rng, size=30, rows=400):
+    """A Gaussian process by basis functions, non-centred, with counts that pin it down."""
+    x, frequency = rng.uniform(-1, 1, rows), np.arange(1, size + 1) * np.pi / 3
+    y = rng.poisson(np.exp(3 + np.sin(5 * x) + x**2))
+
+    def logdensity(p, data):
+        log_sds = (
+            p["log_sd"] + p["log_length"] / 2 - jnp.exp(2 * p["log_length"]) * frequency**2 / 4
+        )
+        rate = p["mean"] + data["basis"] @ (jnp.exp(log_sds) * p["z"])
+        prior = normal(p["mean"] / 5) + half_normal(p["log_sd"], 2) + normal(p["log_length"] + 1)
+        return prior + normal(p["z"]) + jnp.sum(data["y"] * rate - jnp.exp(rate))
+
+    shapes = {"mean": (), "log_sd": (), "log_length": (), "z": size}
+    return Posterior(logdensity, shapes, {"basis": np.sin((x[:, None] + 1.5) * frequency), "y": y})
+
+
 def correlated(rng, size=150, rows=500):
     """A linear regression whose neighbouring predictors have a correlation of 0.9."""
     covariance = 0.9 ** np.abs(np.subtract.outer(np.arange(size), np.arange(size)))
@@ -181,7 +198,7 @@ def tall(rng, size=10, rows=10**5):
     return Posterior(logdensity, {"beta": size}, {"x": x, "y": y.astype(float)})
 
 
-PROBLEMS = {f.__name__: f for f in (centred, slopes, robust, horseshoe, correlated)} | {
+PROBLEMS = {f.__name__: f for f in (centred, slopes, robust, horseshoe, process, correlated)} | {
     "counts_1000": functools.partial(counts, size=1000),
     "counts_10000": functools.partial(counts, size=10_000),
     "tall": tall,

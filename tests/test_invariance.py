@@ -118,12 +118,13 @@ QUICK = ["fixed walk", "Metropolis-Hastings", "Auto", "Gibbs, exact blocks"]
 
 
 @pytest.mark.parametrize("name", marked([], ["fixed walk", "NUTS", "Auto", "Gibbs, exact blocks"]))
-def test_kernel_is_invariant_in_an_accelerators_loops(name, accelerator):
-    test_kernel_is_invariant(name)
+@pytest.mark.parametrize("chains", [10**5, pytest.param(10**6, marks=pytest.mark.exhaustive)])
+def test_kernel_is_invariant_in_an_accelerators_loops(name, chains, accelerator):
+    test_kernel_is_invariant(name, chains)
 
 
 @pytest.mark.parametrize("name", marked(QUICK, KERNELS.keys() - QUICK))
-def test_kernel_is_invariant(name):
+def test_kernel_is_invariant(name, chains=10**6):
     (logdensity, exact, constraints), kernel = KERNELS[name]
     report = mc.testing.invariance(
         jax.random.key(0),
@@ -131,7 +132,7 @@ def test_kernel_is_invariant(name):
         exact,
         kernel,
         constraints=constraints,
-        chains=10**6,
+        chains=chains,
         steps=10,
     )
     assert report.limit == 4

@@ -52,7 +52,7 @@ def test_the_bugs_idiom_is_right_and_goes_on_from_a_file(expect, tmp_path):
     check_capture(mc.sample(KEY, **CAPTURE | {"init": mc.load(tmp_path / "run").state}), expect)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_under_run_in_float32(expect):
     result = jax.jit(lambda y: mc.run(KEY, **CAPTURE | {"data": y}))(CAUGHT)
     check_capture(jax.device_get(result), expect)

@@ -102,7 +102,7 @@ def test_the_error_is_honest_where_no_normal_fits():
     assert np.mean(scores**2) == pytest.approx(1, abs=4 * (2 / runs) ** 0.5)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_no_run_misses_the_neck_of_a_funnel():
     def funnel(x):
         return norm.logpdf(x[0], 0, 3) + norm.logpdf(x[1:], 0, jnp.exp(x[0] / 2)).sum()

@@ -24,7 +24,7 @@ from jaxmcmc.sampling import goal
 from jaxmcmc.sampling.devices import across_processes, require_agreement
 from jaxmcmc.sampling.finalize import Checks, Record, finalize
 from jaxmcmc.sampling.modes import Explorer, searches
-from jaxmcmc.sampling.programs import SEED
+from jaxmcmc.sampling.programs import SEED, Programs
 from jaxmcmc.sampling.recentring import better_job, is_recentred, recentred
 from jaxmcmc.sampling.resume import RunState, identify
 from jaxmcmc.sampling.stepper import Stepper
@@ -42,7 +42,7 @@ class Host:
         self.store = InMemory(schedule.chains) if path is None else OnDisk(schedule.chains, path)
         self.store.require_room(job.kept_template, schedule.draws)  # before anything is compiled
         schedule.require_countable()
-        self._take_up(job)
+        self.stepper = Stepper(setup, keep_warmup, self.store)
         row, rounds = self.stepper.row, self.stepper.rounds
         self.explorer = Explorer(setup, rounds) if searches(setup) else None
         self.auditor = None
@@ -55,10 +55,17 @@ class Host:
         if keep_warmup:
             self.store.reserve("warmup", row[0], warmup_rows)
 
-    def _take_up(self, job: Job) -> None:
-        self.job, setup = job, self.setup._replace(job=job)
-        self.stepper = Stepper(setup, self.keep_warmup, self.store)
-        self.programs, self.leaves = self.stepper.programs, self.stepper.leaves
+    @property
+    def job(self) -> Job:
+        return self.stepper.job
+
+    @property
+    def programs(self) -> Programs:
+        return self.stepper.programs
+
+    @property
+    def leaves(self) -> list[jax.Array]:
+        return self.stepper.leaves
 
     def for_all_modes(self) -> Host:
         """Itself, or another if the default sampler finds modes that this run would miss."""
@@ -138,7 +145,7 @@ class Host:
         if saved is None:
             return self._record()
         if is_recentred(saved.tuning) and (job := recentred(self.job)):
-            self._switch(job)
+            self.stepper, self.state = self._switched(job)
         if not (state := self.state.restored(saved)):
             checkpoint.refuse("its chains' state does not fit this version of the kernel")
         self.state, warmed = state, state.warmed if state.warming else schedule.warmup
@@ -150,7 +157,9 @@ class Host:
             while self.state.warming or self.state.steps < draws * thin:
                 self.state = self.stepper.advance(self.state, threads, draws)
                 if self.state.warmup and (job := better_job(self.job, self.state.warmup)):
-                    self._switch(job)
+                    stepper, state = self._switched(job)
+                    if np.isfinite(np.asarray(state.chains.points.logdensity)).all():
+                        self.stepper, self.state = stepper, state
                 self._record()
                 if self.stepper.interrupt:
                     raise self.stepper.interrupt
@@ -167,18 +176,12 @@ class Host:
             threads.expect(self.schedule.chains * new_steps)
             draws = wanted
 
-    def _switch(self, job: Job) -> None:
-        """Spend the rest of the warm-up on another job, from where the chains are."""
-        warmup = self.state.warmup
-        assert warmup
-        positions = self.stepper.positions(warmup.points)
-        self._take_up(job)
-        points, _, tuning = fetched(self.programs.begin(self.leaves, positions))
-        tuning = tuning.replace(superchains=warmup.shared.tuning.superchains)
-        state = self.stepper.first_state(points, positions, tuning)
-        assert state.warmup
-        warmup = state.warmup._replace(done=warmup.done)
-        self.state = state._replace(warmup=warmup, warmed=self.state.warmed)
+    def _switched(self, job: Job) -> tuple[Stepper, RunState]:
+        """To spend the rest of the warm-up on another job, from where the chains are."""
+        assert self.state.warmup
+        stepper = Stepper(self.setup._replace(job=job), self.keep_warmup, self.store)
+        positions = self.stepper.positions(self.state.warmup.points)
+        return stepper, stepper.state_after(self.state.warmup, positions)
 
     def _record(self) -> None:
         if self.store.checkpoint:

@@ -12,6 +12,7 @@ from jaxmcmc.core.target import Point
 from jaxmcmc.engine.job import Job
 from jaxmcmc.engine.loop import first_row
 from jaxmcmc.engine.prepare import Setup
+from jaxmcmc.engine.warmup import Warmup
 from jaxmcmc.sampling.programs import Chunk, programs_for
 from jaxmcmc.sampling.resume import RunState
 from jaxmcmc.sampling.rounds import rounds_for
@@ -26,8 +27,8 @@ class Stepper:
     """It builds the programs, the slowest to compile first, and stores the rows that they make."""
 
     def __init__(self, setup: Setup, keep_warmup: bool, store: InMemory) -> None:
-        self.seed, job, _, self.schedule = setup
-        schedule, self.keep_warmup, self.store = self.schedule, keep_warmup, store
+        self.seed, self.job, _, self.schedule = _, job, _, schedule = setup
+        self.keep_warmup, self.store = keep_warmup, store
         self.programs, self.leaves = programs, leaves = programs_for(job, schedule.chains)
         tunes = bool(job.tuner and schedule.warmup)
         # A chain's state is copied to and from the device and its group, as is a round's record.
@@ -53,6 +54,15 @@ class Stepper:
         warmup = self.rounds.start(tuning, points) if self.rounds else None
         chains = Chains(points, positions, widened(zeros))
         return RunState(chains, tuning, warmup, self.schedule.warmup > 0, 0, 0)
+
+    def state_after(self, earlier: Warmup, positions: PyTree) -> RunState:
+        """A first state that takes over from another job's warm-up."""
+        points, _, tuning = fetched(self.programs.begin(self.leaves, positions))
+        tuning = tuning.replace(superchains=earlier.shared.tuning.superchains)
+        state = self.first_state(points, positions, tuning)
+        assert state.warmup
+        warmup = state.warmup._replace(done=earlier.done)
+        return state._replace(warmup=warmup, warmed=int(earlier.done))
 
     def positions(self, points: Point) -> PyTree:
         like = template_of(self.programs.points.unmapped)
