@@ -110,6 +110,27 @@ def test_the_ridge_has_the_values_and_derivatives_of_the_dense_map(x64):
         np.testing.assert_allclose(one, other, atol=1e-9)
 
 
+@pytest.mark.parametrize("centred", [True, False])
+def test_a_scale_or_location_keeps_its_own_derivative(centred, x64):
+    @jax.custom_vjp
+    def looped(x):
+        return jax.lax.while_loop(lambda y: y == x, jnp.exp, x)
+
+    def gradient(f):
+        def density(p):
+            location, scale = f(p["m"]), f(p["s"])
+            if centred:
+                return normal(p["a"], location, scale) + normal(Y, p["a"])
+            return normal(p["a"]) + normal(Y, location + scale * p["a"])
+
+        target = target_of(density, hierarchies.start(), {"s": POSITIVE}, recentre=True)
+        assert isinstance(target, Hierarchical)
+        return target.evaluate(np.full(SIZE + 2, 0.5)).gradient
+
+    looped.defvjp(lambda x: (looped(x),) * 2, lambda y, slope: (y * slope,))
+    np.testing.assert_allclose(gradient(looped), gradient(jnp.exp))
+
+
 def non_centred(p, data):
     prior = normal(p["a"]) + normal(p["mu"], 0, 5) + normal(p["tau"])
     return prior + normal(data["y"], p["mu"] + p["tau"] * p["a"][data["group"]])

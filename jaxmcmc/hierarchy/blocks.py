@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Iterator
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 lazy from scipy.sparse import coo_array, csgraph
@@ -135,31 +135,31 @@ def _non_centred(terms: Terms, usable: list[Term], centred: list[Block]) -> list
         standard[_support(term)] = True
     effects, blocks = find_effects(terms, standard & free), []
     scaled = terms.coordinates(node for x in effects for node in (x.source, *x.scales))
-
-    def add(group: list[Effect], locations: Any = False) -> bool:
+    together = predictors(terms, [each for each in effects if each.coupled])
+    # What is too large to be mapped together gets a second chance alone.
+    for group, locations in [*together, *(([each], np.False_) for each in effects)]:
         own = terms.coordinates(each.source for each in group) & free
         support = np.flatnonzero(own | (locations & free & ~scaled))
         nodes = tuple(term.node for term in fixed if own[_support(term)].any())
-        scales = {each.scales for each in group}
-        rescaled = len(scales) == 1 and all(each.size == 1 for each in scales.pop())
-        if group[0].coupled and 1 < len(support) <= (MOST_DENSE if rescaled else _MOST_RIDGE):
-            form: Any = "spectral" if rescaled else "ridge"
-            block = Block(support[:, None], form, len(support) - 1, nodes, False)
-        elif not group[0].coupled:
-            block = Block(support[None], "banded", 0, nodes, False)
-        else:
-            return False
-        if own.any():
-            touching = (x for x in effects if own[terms.selections[x.source]].any())
+        if own.any() and (block := _block_of_effects(group, support, nodes)):
+            touching = (each for each in effects if own[terms.selections[each.source]].any())
             blocks.append(dataclasses.replace(block, effects=tuple(touching)))
             free[support] = False
-        return True
-
-    for group, locations in predictors(terms, [each for each in effects if each.coupled]):
-        add(group, locations)
-    for effect in effects:
-        add([effect])
     return blocks
+
+
+def _block_of_effects(
+    group: list[Effect], support: np.ndarray, nodes: tuple[Node, ...]
+) -> Block | None:
+    """None if no factorisation is affordable."""
+    if not group[0].coupled:
+        return Block(support[None], "banded", 0, nodes, False)
+    scales = group[0].scales
+    rescaled = all(x.scales == scales for x in group) and all(x.size == 1 for x in scales)
+    if not 1 < len(support) <= (MOST_DENSE if rescaled else _MOST_RIDGE):
+        return None
+    form: Literal["spectral", "ridge"] = "spectral" if rescaled else "ridge"
+    return Block(support[:, None], form, len(support) - 1, nodes, False)
 
 
 def _groups(support: np.ndarray, taps: list[np.ndarray], size: int) -> tuple[np.ndarray, int]:

@@ -56,10 +56,8 @@ def fit_sites(target: Hierarchical, x: jax.Array, z: jax.Array) -> tuple[Sites, 
         line = lines[block] = target.line(centre, block)
         old[block] = _for_members(old[block], line)
         mean, spread = _moments(_centred(target, x, block, line), weights)
-        centre, sd = (
-            with_values(centre, block.members, mean),
-            with_values(sd, block.members, spread),
-        )
+        centre = with_values(centre, block.members, mean)
+        sd = with_values(sd, block.members, spread)
     least = np.finfo(x.dtype).eps ** 0.5 * (abs(centre) + 1e-3)
     widths = {
         block: jnp.maximum(_width(block, pick(sd, block.members), site), pick(least, block.members))

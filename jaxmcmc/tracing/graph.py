@@ -14,6 +14,7 @@ import numpy as np
 from jaxmcmc.core.arrays import is_float
 from jaxmcmc.dist.variates import stirling_poisson_log_prob, textbook_poisson_log_prob
 from jaxmcmc.tracing import jaxpr
+from jaxmcmc.tracing.callbacks import CALLBACKS
 from jaxmcmc.tracing.jaxpr import CALLS, Equation, Jaxpr
 from jaxmcmc.tracing.outline import outline
 from jaxmcmc.tracing.staging import Trace
@@ -113,7 +114,7 @@ def graph_of(trace: Trace, textbook: bool = False) -> Graph:
         inputs = tuple(arguments)
         if textbook and _is_poisson(equation):
             return inline(_traced(textbook_poisson_log_prob, inputs), inputs)
-        if equation.kind in CALLS:
+        if equation.kind in CALLS and not _needs_its_rule(equation):
             return inline(equation.body, inputs)
         outputs = list(map(_shape_and_dtype, equation.outputs))
         if equation.name == "dot_general" and _is_inner_product(inputs, *outputs[0]):
@@ -127,6 +128,12 @@ def graph_of(trace: Trace, textbook: bool = False) -> Graph:
 
 def _traced(function: Callable[..., Any], inputs: Sequence[Node]) -> Jaxpr:
     return jax.make_jaxpr(function)(*(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in inputs))
+
+
+def _needs_its_rule(equation: Equation) -> bool:
+    """Whether it has a custom derivative, and a body that could not be differentiated instead."""
+    opaque = {"while", *CALLBACKS}
+    return equation.kind == "custom" and not opaque.isdisjoint(outline(equation.body).primitives)
 
 
 def _is_poisson(equation: Equation) -> bool:
