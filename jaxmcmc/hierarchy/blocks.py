@@ -137,13 +137,14 @@ def _non_centred(terms: Terms, usable: list[Term], centred: list[Block]) -> list
     scaled = terms.coordinates(node for x in effects for node in (x.source, *x.scales))
     together = predictors(terms, [each for each in effects if each.coupled])
     # What is too large to be mapped together gets a second chance alone.
-    for group, locations in [*together, *(([each], np.False_) for each in effects)]:
+    alone = [([each], np.zeros_like(free)) for each in effects]
+    for group, locations in [*together, *alone]:
         own = terms.coordinates(each.source for each in group) & free
         support = np.flatnonzero(own | (locations & free & ~scaled))
         nodes = tuple(term.node for term in fixed if own[_support(term)].any())
-        if own.any() and (block := _block_of_effects(group, support, nodes)):
+        if own.any() and (found := _block_of_effects(group, support, nodes)):
             touching = (each for each in effects if own[terms.selections[each.source]].any())
-            blocks.append(dataclasses.replace(block, effects=tuple(touching)))
+            blocks.append(dataclasses.replace(found, effects=tuple(touching)))
             free[support] = False
     return blocks
 
