@@ -60,8 +60,8 @@ class _Call:
 
     def send(self, leaves: list[jax.Array], arrays: list[Any]) -> list[jax.Array]:
         """The log density, and then any gradient. `pure_callback` would take 20 times as long."""
-        shapes = [(), *(x.shape for x in leaves if self.gradient)]
-        results = [jax.ShapeDtypeStruct(shape, float_for(leaves)) for shape in shapes]
+        dtype, shapes = float_for(leaves), [(), *(x.shape for x in leaves if self.gradient)]
+        results = [jax.ShapeDtypeStruct(shape, dtype) for shape in shapes]
         return buffer_callback(self, results, vmap_method="expand_dims")(leaves, arrays)
 
     def __call__(

@@ -7,9 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxmcmc.hierarchy.terms import Terms
-from jaxmcmc.tracing.graph import ELEMENTWISE, SUMS, Node, is_linear, upstream
-
-_ADDITIONS = ("add", "add_any", "sub")
+from jaxmcmc.tracing.graph import ADDITIONS, ELEMENTWISE, SUMS, Node, is_linear, upstream
 
 
 class Effect(NamedTuple):
@@ -41,7 +39,7 @@ def find_effects(terms: Terms, standard: np.ndarray) -> list[Effect]:
             if not terms.coordinates([scale])[terms.selections[path.source]].any():
                 found.pop(path.node, None)
                 paths[node] = found[node] = path._replace(node=node, scales=path.scales | {scale})
-        elif sum(varies) == 1 and is_linear(node, varies) and node.name not in _ADDITIONS:
+        elif sum(varies) == 1 and is_linear(node, varies) and node.name not in ADDITIONS:
             paths[node] = path
     mixing = (each for node in filter(_mixes, terms.varying) for each in node.inputs)
     mixed = set(upstream(mixing, lambda node: node.size > 1))
@@ -60,9 +58,9 @@ def _shifted(terms: Terms, effects: list[Effect]) -> Effect:
         others = terms.varying.intersection(node.inputs) - {end}
         if end not in node.inputs or node.size < 2:
             continue
-        if node.name in _ADDITIONS and others and not terms.coordinates(others)[later].any():
+        if node.name in ADDITIONS and others and not terms.coordinates(others)[later].any():
             effect, end = effect._replace(node=node, shifts=effect.shifts | others), node
-        elif not others and (node.sources or node.name in _ADDITIONS):
+        elif not others and (node.sources or node.name in ADDITIONS):
             end = node
     return effect
 

@@ -51,13 +51,17 @@ class Line(NamedTuple):
     def ratio(self, scale: jax.Array) -> jax.Array:
         return jnp.clip(self.slope / scale, *_RATIOS)
 
-    def without_intercept(self, site: Site, sign: int = 1) -> Site:
-        """The site as one for ratio * x. With a `sign` of -1, this is undone."""
-        if self.intercept is None:
-            return site
-        return site.replace(
-            linear=site.linear - sign * site.precision * self.intercept / site.scale
-        )
+    def without_intercept(self, site: Site) -> Site:
+        """The site as one for ratio * x."""
+        return site.replace(linear=site.linear - self._pull(site))
+
+    def anchor(self, site: Site) -> Site:
+        """A site for x, as one for the line itself."""
+        site = site.replace(scale=self.slope)
+        return site.replace(linear=site.linear + self._pull(site))
+
+    def _pull(self, site: Site) -> Any:
+        return 0 if self.intercept is None else site.precision * self.intercept / site.scale
 
 
 class Basis(NamedTuple):

@@ -76,7 +76,7 @@ def fit_sites(target: Hierarchical, x: jax.Array, z: jax.Array) -> tuple[Sites, 
         if block.form == "spectral":
             site = _rotated(site, matrix_of(*target.quadratic(centre, block))[..., 0])
         if block.effects:
-            site = lines[block].without_intercept(site.replace(scale=lines[block].slope), -1)
+            site = lines[block].anchor(site)
         fitted[block] = site
     sites, change = tuple(map(fitted.get, blocks)), jnp.stack(changes).max()
     sound = jnp.isfinite(change + sum(each.sum() for each in jax.tree.leaves(sites)))

@@ -15,7 +15,7 @@ import numpy as np
 
 from jaxmcmc.constraints import Constraint, Positive
 from jaxmcmc.core.target import Target
-from jaxmcmc.tracing.graph import SUMS, Node, graph_of, upstream
+from jaxmcmc.tracing.graph import ADDITIONS, SUMS, Node, graph_of, upstream
 
 _MOST_TAPS = 2**20
 """A linear map with more entries is not followed. It is a likelihood's, or too large to use."""
@@ -160,7 +160,7 @@ class Terms:
         name, inputs = node.name, node.inputs
         if places is not None:
             return self._moved(node, places)
-        elementwise = name in ("add", "add_any", "sub", "neg", "mul", "div")
+        elementwise = name in (*ADDITIONS, "neg", "mul", "div")
         found = {
             i: self._residuals[each]
             for i, each in enumerate(inputs)
@@ -168,7 +168,7 @@ class Terms:
         }
         if not found:
             return None
-        if name in ("add", "add_any", "sub"):
+        if name in ADDITIONS:
             return self._sum(node, found)
         place = min(found)
         residual, others = found[place], inputs[:place] + inputs[place + 1 :]

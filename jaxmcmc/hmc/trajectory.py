@@ -21,7 +21,7 @@ from jaxmcmc.core.transition import Info, accept
 from jaxmcmc.hierarchy.target import Hierarchical
 from jaxmcmc.hmc.integrator import DIVERGENCE, Coefficients, IntegratorState, Leapfrog
 from jaxmcmc.hmc.tuning import Feedback
-from jaxmcmc.tracing.callbacks import CALLBACKS
+from jaxmcmc.tracing.callbacks import OPAQUE
 from jaxmcmc.tracing.flattening import flattenable_loop
 
 MAX_LEAPFROGS = 1024
@@ -61,7 +61,7 @@ def unroll_for(target: Target) -> int:
     traces = target.traces
     if isinstance(target, Hierarchical) and not target.hierarchy.fuses:
         return 1
-    if any(each.primitives & {"while", "scan", *CALLBACKS} for each in traces):
+    if any(each.primitives & {"scan", *OPAQUE} for each in traces):
         return 1
     work, operations = sum(each.work for each in traces), sum(each.operations for each in traces)
     return leapfrog_unroll(target.size, target.size + work, operations)

@@ -44,7 +44,8 @@ def find_bound(sampler: ImportanceSampler, hint: PyTree = None) -> float:
         for x, new in zip(jax.tree.leaves(climbers), jax.tree.leaves(tries)):
             x[better] = new[won]
         scores[better], heights[better] = tried[won], log_weights[won]
-        reach = np.where(better, np.minimum(3 * steps[winners], 10), reach / 2)
+        longer = np.minimum(3 * steps[winners], 10)
+        reach = np.where(better, longer, reach / 2)
         if np.any((tried > start + _REMOTE) & (lq < rarest - _REMOTE)):
             break  # far higher, where the proposal as good as never goes
         history.append(scores.max())

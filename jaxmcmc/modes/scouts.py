@@ -1,7 +1,6 @@
 """A quick look for other modes, in NumPy, from programs that a run has compiled anyway.
 
-The density is read along rays from a known mode, and at its mirror images. From where it rises
-again, or falls too slowly, scouts go through the warm-up's burn-in. A scout has found a mode if a
+From each of the `leads`, a scout goes through the warm-up's burn-in. It has found a mode if a
 valley parts it from the known one, and its region may hold mass that matters.
 """
 
@@ -11,27 +10,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxmcmc.hmc.warmup.settings import SETTINGS
-from jaxmcmc.modes.rays import FEW_DIMENSIONS, RAYS, VALLEY, directions_of, mirror_images, radii_of
+from jaxmcmc.modes.leads import MOST_POINTS, Reader, distant_images, find_leads, is_curved
+from jaxmcmc.modes.rays import FEW_DIMENSIONS, VALLEY
 
-MOST_POINTS = 512
-"""In one reading of the density. With the scouts, they add about a tenth to a short run."""
-
-_SCOUTS, _LIKELY_SCOUTS = 2, 6
-"""From the highest peaks; the second counts those as high as a mode that matters."""
-_SLOW_FALL = 0.7
-"""Of the curvature near the mode. Less than that far out suggests a wider mode."""
 _SCAN, _SPACING = 4096, 4.0
 """If a ray along an axis rises twice, the axes are scanned: so many points, and widths apart."""
 _SCANNED_DEPTH = 30.0
 """A peak of that scan that is lower than the highest by more than this is not fitted."""
 _MOST_ROUNDS, _SCOUT_ROUNDS, _NEWTON_STEPS = 5, 3, 2
-_MANY_DIMENSIONS, _MISFIT = 12, 0.1
-"""With more, a curved ridge shows false valleys. So unless the mode is nearly normal, only a mirror
-image that is about as high is followed up."""
-_STRETCHES = np.array([[0, 3, 5], [12, 15, 17]])
-"""The points of a ray that show whether it is a parabola."""
-_ASYMMETRY = 0.01
-"""The share of a fall in the log density by which its mirror image may differ."""
 _SHALLOWER = 1 / 4
 """A way round a valley must be less deep than this share of it."""
 _SEGMENT = np.linspace(0, 1, 8)[:, None]
@@ -52,8 +38,7 @@ class Scouts(NamedTuple):
 
 
 class Tools(NamedTuple):
-    read: Callable[[np.ndarray], np.ndarray]
-    """The log density at rows of unconstrained coordinates; -inf where it is not finite."""
+    read: Reader
     send: Callable[[np.ndarray, np.ndarray], Scouts]
     """From these rows, scattered by these scales."""
     resume: Callable[[Scouts], Scouts]
@@ -76,14 +61,15 @@ def look_for_modes(
     home = own.take([np.argmax(own.height)])
     if not np.isfinite(home.height[0]):
         return Findings(home, home.centre, False)
-    leads, rugged = _leads(tools, home.centre[0], home.scale[0], sizes, generator)
+    leads, rugged = find_leads(tools.read, home.centre[0], home.scale[0], sizes, generator)
     others = [own.take([i]) for i in np.flatnonzero(len(starts) > 1 and _apart(tools, own, home))]
     others += _arrivals(tools, leads, home) if len(leads) else []
     others = [each if _matters(each, home)[0] else _polished(tools, each, home) for each in others]
 
-    best = max([home, *others], key=lambda scout: scout.height[0])
     candidates = [home, *others]
-    if best is not home and _is_curved(tools, best, generator):  # home may be a slope below it
+    best = max(candidates, key=lambda scout: scout.height[0])
+    # On a curved density, home may only be a slope below the best.
+    if best is not home and is_curved(tools.read, best.centre[0], best.scale[0], generator):
         candidates = [x for x in candidates if x.height[0] > best.height[0] - SETTINGS.negligible]
     # Scouts may share a mode, and the valley is known only between each and home.
     found = [
@@ -132,7 +118,8 @@ def _polished(tools: Tools, scout: Scouts, home: Scouts) -> Scouts:
             return scout
         values, vectors = np.linalg.eigh(hessian)
         slope = once - here - np.diag(hessian) / 2
-        line = centre + _SEGMENT * (vectors @ (slope @ vectors / abs(values)) @ steps)
+        newton = slope @ vectors / abs(values)
+        line = centre + _SEGMENT * (vectors @ newton @ steps)
         heights = tools.read(line)
         centre = line[heights.argmax()]
     peak = scout._replace(centre=centre[None], height=heights.max(keepdims=True) - size / 2)
@@ -155,7 +142,8 @@ def _scanned(
     offsets = _SPACING * (np.arange(_SCAN)[:, None] - _SCAN // 2)
     centre, scale = home.centre[0], home.scale[0]
     for _ in range(_MOST_ROUNDS):
-        origins = np.vstack([centre, start, _mirrors(centre, scale, sizes)[: FEW_DIMENSIONS + 2]])
+        images = distant_images(centre, scale, sizes)[: FEW_DIMENSIONS + 2]
+        origins = np.vstack([centre, start, images])
         lines = (origins[:, None, None] + offsets * np.diag(scale)[axes, None]).reshape(
             -1, len(scale)
         )
@@ -171,76 +159,14 @@ def _scanned(
     return peaks
 
 
-def _leads(
-    tools: Tools, centre: np.ndarray, scale: np.ndarray, sizes: list[int], generator: Any
-) -> tuple[np.ndarray, bool]:
-    """Where to send scouts, and whether the density is rugged."""
-    size = len(centre)
-    rays, radii = _rays(centre, scale, generator)
-    each = np.arange(len(rays))
-    mirrors = _mirrors(centre, scale, sizes)[: (MOST_POINTS - 1 - radii.size) // 2]
-    rows = [centre[None], rays.reshape(-1, size), mirrors, (centre + mirrors) / 2]
-    top, along, mirrored, halfway = np.split(
-        tools.read(np.concatenate(rows)), np.cumsum([len(each) for each in rows[:-1]])
-    )
-
-    along = along.reshape(radii.shape)
-    if size > _MANY_DIMENSIONS and not _is_nearly_normal(top - along, radii):
-        images = (mirrored > halfway + VALLEY) & (mirrored > top - SETTINGS.negligible)
-        return _symmetric(tools, centre, mirrors[images], top)[:_LIKELY_SCOUTS], False
-    peaks = np.where(along > np.minimum.accumulate(along, axis=1) + VALLEY, along, -np.inf)
-    curvature = (top - along) / radii**2
-    fall = np.where((curvature > 0) & (curvature[:, :1] > 0), curvature / curvature[:, :1], np.inf)
-    places = np.concatenate([rays[each, peaks.argmax(axis=1)], mirrors])
-    heights = np.append(peaks.max(axis=1), np.where(mirrored > halfway + VALLEY, mirrored, -np.inf))
-    likely = np.sum(heights > top - SETTINGS.negligible - size)
-    count = min(np.clip(likely, _SCOUTS, _LIKELY_SCOUTS), np.sum(heights > -np.inf))
-    slowest = rays.reshape(-1, size)[[fall.argmin()] * int(fall.min() < _SLOW_FALL)]
-    slopes = np.diff(along[RAYS:], prepend=top[0])
-    rises = ((slopes[:, 1:] > 1) & (slopes[:, :-1] < 0)).sum(axis=1).reshape(2, -1).sum(axis=0)
-    leads = np.concatenate([places[np.argsort(-heights)[:count]], slowest])
-    return leads, bool(np.any(rises > 1))
-
-
-def _rays(centre: np.ndarray, scale: np.ndarray, generator: Any) -> tuple[np.ndarray, np.ndarray]:
-    directions = directions_of(scale, generator)
-    radii = radii_of(directions, scale, generator)
-    return centre + radii[..., None] * directions[:, None], radii
-
-
-def _is_curved(tools: Tools, scout: Scouts, generator: Any) -> bool:
-    """Whether valleys seen from there may be false."""
-    if (size := scout.centre.shape[1]) <= _MANY_DIMENSIONS:
-        return False
-    rays, radii = _rays(scout.centre[0], scout.scale[0], generator)
-    top, along = np.split(tools.read(np.vstack([scout.centre, rays.reshape(-1, size)])), [1])
-    return not _is_nearly_normal(top - along.reshape(radii.shape), radii)
-
-
-def _is_nearly_normal(falls: np.ndarray, radii: np.ndarray) -> bool:
-    """Whether most rays have the same second differences over two stretches: near the mode, or far
-    out, where the widest normal of a mixture has taken over."""
-    falls, radii = falls[:, _STRETCHES], radii[:, _STRETCHES]
-    inner, outer = (np.diff(falls / radii) / np.diff(radii)).T
-    return bool(np.any(np.median(abs(outer / inner - 1), axis=1) < _MISFIT))
-
-
-def _symmetric(tools: Tools, centre: np.ndarray, images: np.ndarray, top: Any) -> np.ndarray:
-    """A true symmetry holds twice as far out too. On a plateau, heights can match by chance."""
-    if not len(images):
-        return images
-    own, theirs = np.split(tools.read(2 * np.vstack([centre, images])), [1])
-    return images[~(abs(theirs - own) > SETTINGS.negligible + _ASYMMETRY * abs(top - own))]
-
-
-def _mirrors(centre: np.ndarray, scale: np.ndarray, sizes: list[int]) -> np.ndarray:
-    images = mirror_images(centre, scale, sizes)
-    return images[(abs(images - centre) > 4 * scale).any(axis=1)]
+def _read_chords(tools: Tools, starts: np.ndarray, ends: np.ndarray) -> np.ndarray:
+    """The log density from each start to its end, shaped (chord, point)."""
+    lines = starts[:, None] + _SEGMENT * (ends - starts)[:, None]
+    return tools.read(lines.reshape(-1, lines.shape[-1])).reshape(len(lines), -1)
 
 
 def _apart(tools: Tools, scouts: Scouts, home: Scouts) -> np.ndarray:
-    lines = home.centre + _SEGMENT * (scouts.centre - home.centre)[:, None]
-    along = tools.read(lines.reshape(-1, lines.shape[-1])).reshape(len(lines), -1)
+    along = _read_chords(tools, home.centre, scouts.centre)
     return along.min(axis=1) < np.minimum(along[:, 0], along[:, -1]) - VALLEY
 
 
@@ -254,12 +180,13 @@ def _joined(tools: Tools, one: Scouts, other: Scouts) -> bool:
     middle = _settled(tools, chord[1:-1], np.tile(other.scale / 10, (len(chord) - 2, 1)))
     landed = middle.height > min(one.height[0], other.height[0]) - SETTINGS.negligible
     stops = np.vstack([one.centre, middle.centre[landed], other.centre])
-    lines = stops[:, None, None] + _SEGMENT * (stops - stops[:, None])[:, :, None]
-    passes = tools.read(lines.reshape(-1, stops.shape[1])).reshape(lines.shape[:-1]).min(axis=-1)
+    (i, j), passes = np.triu_indices(len(stops)), np.empty((len(stops), len(stops)))
+    passes[i, j] = passes[j, i] = _read_chords(tools, stops[i], stops[j]).min(axis=1)
     tops = np.minimum.outer(passes.diagonal(), passes.diagonal())
     straight = (tops - passes)[0, -1]
     for stop in range(len(stops)):  # Floyd and Warshall's, for the highest of the lowest points
-        passes = np.maximum(passes, np.minimum(passes[:, [stop]], passes[[stop]]))
+        through = np.minimum.outer(passes[stop], passes[stop])
+        passes = np.maximum(passes, through)
     # Over all pairs, since an end that has not reached its peak would hide a true valley.
     return bool((tops - passes).max() < straight * _SHALLOWER < np.inf)
 

@@ -19,13 +19,14 @@ from jaxmcmc.hierarchy.target import hierarchy_of
 from jaxmcmc.hmc.auto import Auto
 from jaxmcmc.hmc.warmup.settings import SETTINGS
 from jaxmcmc.modes.kernel import Jumping
+from jaxmcmc.modes.leads import MOST_POINTS
 from jaxmcmc.modes.mixture import MOST_MODES, Mixture
-from jaxmcmc.modes.scouts import MOST_POINTS, Findings, Scouts, Tools, look_for_modes
+from jaxmcmc.modes.scouts import Findings, Scouts, Tools, look_for_modes
 from jaxmcmc.modes.search import search, thorough_rays
 from jaxmcmc.sampling.programs import NUMBER
 from jaxmcmc.sampling.rounds import HostRounds, Rounds
 from jaxmcmc.tracing.batching import in_batches
-from jaxmcmc.tracing.callbacks import CALLBACKS
+from jaxmcmc.tracing.callbacks import OPAQUE
 from jaxmcmc.tracing.gradient import why_no_gradient
 
 MOST_DIMENSIONS = 512
@@ -49,7 +50,7 @@ def searches(setup: Setup) -> bool:
     fresh = setup.schedule.warmup > 0 and not setup.starts.resumed
     if not (fresh and type(kernel) is Auto and kernel.search and type(target) is Target):
         return False
-    bounded = not any(trace.primitives & {"while", *CALLBACKS} for trace in target.traces)
+    bounded = not any(trace.primitives & OPAQUE for trace in target.traces)
     return bounded and target.size <= MOST_DIMENSIONS and not why_no_gradient(target)
 
 

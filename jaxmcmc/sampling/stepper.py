@@ -27,7 +27,8 @@ class Stepper:
     """It builds the programs, the slowest to compile first, and stores the rows that they make."""
 
     def __init__(self, setup: Setup, keep_warmup: bool, store: InMemory) -> None:
-        self.seed, self.job, _, self.schedule = _, job, _, schedule = setup
+        self.seed, job, _, schedule = setup
+        self.job, self.schedule = job, schedule
         self.keep_warmup, self.store = keep_warmup, store
         self.programs, self.leaves = programs, leaves = programs_for(job, schedule.chains)
         tunes = bool(job.tuner and schedule.warmup)

@@ -19,6 +19,8 @@ ROUNDING = frozenset({"pure_callback", "io_callback", "debug_callback"})
 BLACKBOX = "buffer_callback"
 """What `mc.blackbox` calls the host by. It reads XLA's buffers as they are."""
 CALLBACKS = ROUNDING | {BLACKBOX}
+OPAQUE = CALLBACKS | {"while"}
+"""What may not end, or may raise, and has no reverse derivative of its own."""
 
 
 def with_exact_callbacks(jaxpr: Jaxpr, arguments: Values) -> Values:

@@ -14,7 +14,7 @@ import numpy as np
 from jaxmcmc.core.arrays import is_float
 from jaxmcmc.dist.variates import stirling_poisson_log_prob, textbook_poisson_log_prob
 from jaxmcmc.tracing import jaxpr
-from jaxmcmc.tracing.callbacks import CALLBACKS
+from jaxmcmc.tracing.callbacks import OPAQUE
 from jaxmcmc.tracing.jaxpr import CALLS, Equation, Jaxpr
 from jaxmcmc.tracing.outline import outline
 from jaxmcmc.tracing.staging import Trace
@@ -37,7 +37,8 @@ ELEMENTWISE = {
     *("digamma", "erf", "erf_inv", "erfc", "lgamma", "square", "ceil", "floor", "round"),
     *("convert_element_type", "copy", "select_n", "stop_gradient"),
 }
-SUMS = {"add", "add_any", "neg", "reduce_sum", "sub"}
+ADDITIONS = {"add", "add_any", "sub"}
+SUMS = {*ADDITIONS, "neg", "reduce_sum"}
 
 
 @dataclasses.dataclass(eq=False, repr=False)
@@ -132,8 +133,7 @@ def _traced(function: Callable[..., Any], inputs: Sequence[Node]) -> Jaxpr:
 
 def _needs_its_rule(equation: Equation) -> bool:
     """Whether it has a custom derivative, and a body that could not be differentiated instead."""
-    opaque = {"while", *CALLBACKS}
-    return equation.kind == "custom" and not opaque.isdisjoint(outline(equation.body).primitives)
+    return equation.kind == "custom" and not OPAQUE.isdisjoint(outline(equation.body).primitives)
 
 
 def _is_poisson(equation: Equation) -> bool:
