@@ -150,7 +150,7 @@ def test_strong_data_are_recentred_and_the_run_goes_on_from_anywhere(tmp_path, m
 
     def stop(self, switch=host.Host._record):
         switch(self)
-        if self.state.warmup and self.job.kernel.recentre and self.state.warmup.shared.remaps:
+        if self.state.warmup and self.stepper.setup.job.kernel.recentre:
             raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):

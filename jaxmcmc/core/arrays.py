@@ -58,6 +58,11 @@ def zeros_of(template: PyTree, *leading: int) -> PyTree:
     return jax.tree.map(lambda x: jnp.zeros((*leading, *x.shape), x.dtype), template)
 
 
+def blank_of(template: PyTree, *leading: int) -> PyTree:
+    """`zeros_of`, on the host."""
+    return jax.tree.map(lambda x: np.zeros((*leading, *x.shape), x.dtype), template)
+
+
 def empty_of(template: PyTree, *leading: int) -> PyTree:
     return jax.tree.map(lambda x: jax.lax.empty((*leading, *x.shape), x.dtype), template)
 

@@ -24,14 +24,18 @@ class Policy(NamedTuple):
     """A matrix of up to this size multiplies a batch of vectors as a sum, which can be fused."""
     fused_factor: int
     """A factorisation of up to so many rows is written out, for the same reason."""
+    looped_factor: int
+    """Up to so many rows, a loop inverts a Cholesky factor sooner than the library does."""
     refined_work: int
     """How many times its steps a refined trajectory may take. Past that it is shortened instead:
     an accelerator's run lasts as long as its slowest chain."""
 
 
-_CPU = Policy(True, None, 64, 2**21, fused_product=0, fused_factor=0, refined_work=2**10)
+_CPU = Policy(
+    True, None, 64, 2**21, fused_product=0, fused_factor=0, looped_factor=64, refined_work=2**10
+)
 _ACCELERATOR = Policy(
-    False, "highest", 0, 2**24, fused_product=64**2, fused_factor=6, refined_work=3
+    False, "highest", 0, 2**24, fused_product=64**2, fused_factor=6, looped_factor=0, refined_work=3
 )
 
 _CACHE = 2**14

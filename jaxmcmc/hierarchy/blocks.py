@@ -43,6 +43,11 @@ class Block:
     def coupled_site(self) -> bool:
         return self.form != "banded" or 0 < self.width == len(self.members) - 1
 
+    @property
+    def collinear(self) -> bool:
+        """Whether it holds non-centred effects that a matrix mixes."""
+        return bool(self.effects) and self.coupled_site
+
 
 def find_blocks(terms: Terms, recentre: bool) -> list[Block]:
     """In order of depth. Non-centred effects count only with `recentre`."""

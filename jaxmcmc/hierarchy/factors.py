@@ -15,6 +15,7 @@ from jax import lax
 lazy from jax.scipy.linalg import solve_triangular
 
 from jaxmcmc.core.arrays import matmul
+from jaxmcmc.core.backend import policy
 from jaxmcmc.core.struct import Struct
 
 FEW = 6
@@ -166,23 +167,36 @@ def ridge(product: Product, linear: jax.Array, site: Site) -> Map:
     also halves the diagonal (Murray 2016). `change` is 0, and carries the derivative of D.
     """
     prior, linear = product(jnp.ones_like(linear))[:, 0], (linear + site.linear)[:, 0]
-    fixed, unit = lax.stop_gradient(prior), jnp.eye(len(prior), dtype=prior.dtype)
-    root = lax.linalg.cholesky(site.precision[..., 0] + unit * fixed, symmetrize_input=False)
-    whiten, change = solve_triangular(root, unit, lower=True), prior - fixed
-    solved, sd = matmul(whiten, linear), (whiten * unit).sum(axis=0)
+    fixed = lax.stop_gradient(prior)
+    whiten = _inverse_root(site.precision[..., 0] + jnp.diag(fixed))
+    solved, sd, change = matmul(whiten, linear), jnp.diagonal(whiten), prior - fixed
 
     def forward(z: jax.Array) -> jax.Array:
-        mean = lax.stop_gradient(matmul(solved, whiten))
-        rows = lax.stop_gradient(z) * whiten
-        below = _scan(lambda total, row: (total + row, total + row / 2), 0 * fixed, rows, True)
-        return matmul(solved + z[:, 0] - matmul(whiten * (mean + below), change), whiten)[:, None]
+        mean, rows = lax.stop_gradient((matmul(solved, whiten), z * whiten))
+        below = _scan(lambda total, row: (total + row, total + row / 2), mean, rows, reverse=True)
+        return matmul(solved + z[:, 0] - matmul(whiten * below, change), whiten)[:, None]
 
     return Map(
         forward,
-        lambda theta: matmul(root.T, theta) - solved[:, None],
+        lambda theta: solve_triangular(whiten, theta, lower=True, trans=1) - solved[:, None],
         jnp.log(sd).sum() - matmul((whiten**2).sum(axis=0), change) / 2,
         sd[:, None],
     )
+
+
+def _inverse_root(matrix: jax.Array) -> jax.Array:
+    """L^-1, for L L' = matrix. In the loop, each row borders the inverse above it."""
+    unit = jnp.eye(len(matrix), dtype=matrix.dtype)
+    if len(matrix) > policy().looped_factor:
+        root = lax.linalg.cholesky(matrix, symmetrize_input=False)
+        return solve_triangular(root, unit, lower=True)
+
+    def border(j: jax.Array, whiten: jax.Array) -> jax.Array:
+        lower = matmul(whiten, matrix[j])
+        pivot = _positive(matrix[j, j] - matmul(lower, lower), matrix[j, j])
+        return whiten.at[j].set((unit[j] - matmul(lower, whiten)) * lax.rsqrt(pivot))
+
+    return lax.fori_loop(0, len(matrix), border, 0 * unit)
 
 
 def spectral(product: Product, linear: jax.Array, site: Site) -> Map:

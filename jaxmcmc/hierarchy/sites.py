@@ -69,18 +69,36 @@ def fit_sites(target: Hierarchical, x: jax.Array, z: jax.Array) -> tuple[Sites, 
     for block, before in old.items():
         theta, spread = pick(centre, block.members), pick(jnp.maximum(sd, least), block.members)
         site = _regressed(block, theta, widths[block], signs[block], forces[block])
-        precision = jnp.maximum(_diagonal(site), _diagonal(before)) + spread**-2
-        shift = (_force(site, theta) - _force(before, theta)) / precision / spread
-        stiffening = (_diagonal(site) - _diagonal(before)) / precision
-        changes.append(jnp.mean(shift**2 + stiffening**2))
+        if block.form == "spectral" or block.collinear:
+            prior = matrix_of(*target.quadratic(centre, block))[..., 0]
+        if block.collinear:
+            changes.append(_change_in_full(before, site, theta, prior))
+        else:
+            changes.append(_change(before, site, theta, spread))
         if block.form == "spectral":
-            site = _rotated(site, matrix_of(*target.quadratic(centre, block))[..., 0])
+            site = _rotated(site, prior)
         if block.effects:
             site = lines[block].anchor(site)
         fitted[block] = site
     sites, change = tuple(map(fitted.get, blocks)), jnp.stack(changes).max()
     sound = jnp.isfinite(change + sum(each.sum() for each in jax.tree.leaves(sites)))
     return select(sound, (sites, change), (target.sites, 0))
+
+
+def _change(before: Site, after: Site, theta: jax.Array, spread: jax.Array) -> jax.Array:
+    precision = jnp.maximum(_diagonal(after), _diagonal(before)) + spread**-2
+    shift = (_force(after, theta) - _force(before, theta)) / precision / spread
+    stiffening = (_diagonal(after) - _diagonal(before)) / precision
+    return jnp.mean(shift**2 + stiffening**2)
+
+
+def _change_in_full(before: Site, after: Site, theta: jax.Array, prior: jax.Array) -> jax.Array:
+    """The same in whitened coordinates, since the diagonal shows only the stiffest directions."""
+    pull = _force(after, theta) - _force(before, theta)
+    gaps = jnp.hstack([(after.precision - before.precision)[..., 0], pull])
+    solved = jnp.linalg.solve(prior + after.precision[..., 0], gaps)
+    stiffening, shift = solved[:, :-1], solved[:, -1:]
+    return (jnp.sum(stiffening * stiffening.T) + jnp.sum(shift * pull)) / len(prior)
 
 
 def _best_attended(x: jax.Array) -> jax.Array:
@@ -111,7 +129,7 @@ def _centred(target: Hierarchical, x: jax.Array, block: Block, line: Line) -> ja
 
 def _width(block: Block, sd: jax.Array, site: Site) -> jax.Array:
     width = jnp.minimum(sd, lax.rsqrt(_diagonal(site)))
-    return width * _COLLINEAR_WIDTH if block.effects and block.coupled_site else width
+    return width * _COLLINEAR_WIDTH if block.collinear else width
 
 
 def _signs(blocks: list[Block], dtype: Any) -> dict[Block, jax.Array]:

@@ -24,7 +24,7 @@ from jaxmcmc.sampling import goal
 from jaxmcmc.sampling.devices import across_processes, require_agreement
 from jaxmcmc.sampling.finalize import Checks, Record, finalize
 from jaxmcmc.sampling.modes import Explorer, searches
-from jaxmcmc.sampling.programs import SEED, Programs
+from jaxmcmc.sampling.programs import SEED
 from jaxmcmc.sampling.recentring import better_job, is_recentred, recentred
 from jaxmcmc.sampling.resume import RunState, identify
 from jaxmcmc.sampling.stepper import Stepper
@@ -37,12 +37,13 @@ class Host:
         self, setup: Setup, data: PyTree, keep_warmup: bool, path: str | os.PathLike[str] | None
     ) -> None:
         self.setup, self.data, self.keep_warmup, self.path = setup, data, keep_warmup, path
-        job, schedule = setup.job, setup.schedule
-        self.schedule = schedule
+        self.job, self.schedule = job, schedule = setup.job, setup.schedule
         self.store = InMemory(schedule.chains) if path is None else OnDisk(schedule.chains, path)
         self.store.require_room(job.kept_template, schedule.draws)  # before anything is compiled
         schedule.require_countable()
         self.stepper = Stepper(setup, keep_warmup, self.store)
+        self.programs, self.leaves = self.stepper.programs, self.stepper.leaves
+        self.programs.begin.compile()
         row, rounds = self.stepper.row, self.stepper.rounds
         self.explorer = Explorer(setup, rounds) if searches(setup) else None
         self.auditor = None
@@ -54,18 +55,6 @@ class Host:
         self.store.reserve("draws", row, schedule.draws)
         if keep_warmup:
             self.store.reserve("warmup", row[0], warmup_rows)
-
-    @property
-    def job(self) -> Job:
-        return self.stepper.job
-
-    @property
-    def programs(self) -> Programs:
-        return self.stepper.programs
-
-    @property
-    def leaves(self) -> list[jax.Array]:
-        return self.stepper.leaves
 
     def for_all_modes(self) -> Host:
         """Itself, or another if the default sampler finds modes that this run would miss."""
@@ -145,7 +134,7 @@ class Host:
         if saved is None:
             return self._record()
         if is_recentred(saved.tuning) and (job := recentred(self.job)):
-            self.stepper, self.state = self._switched(job)
+            self.stepper, self.state = self.stepper.with_job(job, self.state)
         if not (state := self.state.restored(saved)):
             checkpoint.refuse("its chains' state does not fit this version of the kernel")
         self.state, warmed = state, state.warmed if state.warming else schedule.warmup
@@ -156,10 +145,9 @@ class Host:
         while True:
             while self.state.warming or self.state.steps < draws * thin:
                 self.state = self.stepper.advance(self.state, threads, draws)
-                if self.state.warmup and (job := better_job(self.job, self.state.warmup)):
-                    stepper, state = self._switched(job)
-                    if np.isfinite(np.asarray(state.chains.points.logdensity)).all():
-                        self.stepper, self.state = stepper, state
+                warmup = self.state.warmup
+                if warmup and (job := better_job(self.stepper.setup.job, warmup)):
+                    self.stepper, self.state = self.stepper.handed_over(job, self.state)
                 self._record()
                 if self.stepper.interrupt:
                     raise self.stepper.interrupt
@@ -176,16 +164,11 @@ class Host:
             threads.expect(self.schedule.chains * new_steps)
             draws = wanted
 
-    def _switched(self, job: Job) -> tuple[Stepper, RunState]:
-        """To spend the rest of the warm-up on another job, from where the chains are."""
-        assert self.state.warmup
-        stepper = Stepper(self.setup._replace(job=job), self.keep_warmup, self.store)
-        positions = self.stepper.positions(self.state.warmup.points)
-        return stepper, stepper.state_after(self.state.warmup, positions)
-
     def _record(self) -> None:
         if self.store.checkpoint:
-            self.store.checkpoint.record(functools.partial(self._snapshot, self.state))
+            self.store.checkpoint.record(
+                functools.partial(self._snapshot, self.stepper.setup.job, self.state)
+            )
 
     def _interrupted(self, until_ess: float | None, diagnose: bool) -> Result:
         draws = self.state.steps // self.schedule.thin
@@ -202,21 +185,19 @@ class Host:
         state, warmup_draws = self.state, None
         if self.keep_warmup:
             warmup_draws = self.store.read("warmup", state.warmed // self.schedule.thin)
-        errors = self._audit(state.tuning, state.chains.positions)
+        job, errors = self.stepper.setup.job, self._audit(state.tuning, state.chains.positions)
         record = _record_of(state, self.store.read("draws", draws), warmup_draws)
         record = record._replace(starts=self.setup.starts.positions)
-        return finalize(
-            self.job, record, Checks(self._evaluate, errors, np.True_), diagnose, shortfall
-        )
+        return finalize(job, record, Checks(self._evaluate, errors, np.True_), diagnose, shortfall)
 
-    def _snapshot(self, state: RunState) -> tuple[Result, RunState]:
+    def _snapshot(self, job: Job, state: RunState) -> tuple[Result, RunState]:
         """What a checkpoint saves beside its rows."""
         draws = state.steps // self.schedule.thin
         reached = f"had {draws:,} draws in each chain" if state.steps else "was warming up"
         text = f"This run is unfinished: it {reached} when it was last saved."
         rows = allocate(self.stepper.row, self.schedule.chains, 0)
         record = _record_of(state, rows, rows[0] if self.keep_warmup else None)
-        return finalize(self.job, record, None, False, Problem("unfinished", text)), state
+        return finalize(job, record, None, False, Problem("unfinished", text)), state
 
     def _evaluate(self, probes: list[PyTree]) -> np.ndarray:
         def lp(positions: PyTree) -> Any:

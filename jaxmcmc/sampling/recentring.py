@@ -16,11 +16,10 @@ from jaxmcmc.hmc.warmup.tuner import GradientTuner, Phase
 
 _LEAST_ROUNDS = 4
 """Before that, a poor metric makes any model's trajectories long."""
-_SLOW = 24
-"""Gradients for each trajectory. A mapped model takes about 8, each of them twice as costly."""
-_COST = 2
-"""The same bound, for each time that the map's work holds the density's. Mapped trajectories are
-not much shorter than that, but they mix several times as well."""
+_SLOW = 300
+"""Gradients for each autocorrelation time. A mapped model takes about 10, but must compile again."""
+_COST = 40
+"""The same bound, for each time that the map's work holds the density's."""
 _LATEST = 1 / 3
 """Of the warm-up. The sites are fitted in its first half."""
 
@@ -39,15 +38,17 @@ def recentred(job: Job) -> Job | None:
 
 
 def better_job(job: Job, warmup: Warmup) -> Job | None:
-    """`recentred(job)`, if trajectories are long, and the metric fails where that map acts."""
+    """`recentred(job)`, if mixing is costly, and the metric fails where that map acts."""
     shared = warmup.shared
     if not isinstance(job.tuner, GradientTuner) or shared.phase != Phase.METRIC:
         return None
     due = shared.rounds >= _LEAST_ROUNDS and warmup.done <= _LATEST * warmup.total
-    if not (due and shared.step.cost > _SLOW and (other := recentred(job))):
+    if not due or (slowness := shared.step.cost / shared.fit.decay) < _SLOW:
+        return None
+    if not (other := recentred(job)):
         return None
     hierarchy: Any = other.target.hierarchy  # type: ignore[attr-defined]
-    repays = shared.step.cost > _COST * hierarchy.work / job.cost.work
+    repays = slowness > _COST * hierarchy.work / job.cost.work
     return other if repays and hierarchy.recentres(np.argmax(shared.fit.spread)) else None
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxmcmc.core.arrays import PyTree, stacked, take, template_of
+from jaxmcmc.core.arrays import PyTree, blank_of, fetched, stacked, take, template_of
 from jaxmcmc.core.backend import STEP_WORK, is_light
 from jaxmcmc.core.random import WARMING, Seed, chain_seeds
 from jaxmcmc.core.target import Point
@@ -16,6 +16,8 @@ from jaxmcmc.core.transition import MoveTuner
 from jaxmcmc.engine.job import Job
 from jaxmcmc.engine.prepare import Setup
 from jaxmcmc.engine.warmup import Round, Warmup, explore, pool, remap, start_warmup, tune
+from jaxmcmc.hmc.warmup.settings import SETTINGS
+from jaxmcmc.hmc.warmup.tuner import GradientTuner
 from jaxmcmc.sampling.compiling import Program
 from jaxmcmc.sampling.programs import NUMBER, SEED, Programs
 from jaxmcmc.sampling.threads import ThreadPool
@@ -30,7 +32,7 @@ class Rounds:
     def __init__(
         self, setup: Setup, programs: Programs, leaves: list[jax.Array], keep: bool
     ) -> None:
-        self.job, self.schedule = setup.job, setup.schedule
+        self.job, self.schedule, self._resumed = setup.job, setup.schedule, setup.starts.resumed
         self.length = setup.schedule.round_length
         self.programs, self.groups, self.leaves, self.keep = programs, programs.groups, leaves, keep
         self.seeds = chain_seeds(setup.seed, WARMING, self.groups.chains)
@@ -50,7 +52,7 @@ class Rounds:
 
     def _compile(self) -> None:
         like = self._compile_start()
-        self._compile_explore(like, _explore, level=3)
+        self._explore = self._exploring(like, _explore, level=3)
         explored = stacked(template_of(self._explore.output, skip_axes=1), self.groups.chains)
         self._pool = self._program(_pool, _shared(like), explored, level=1)
 
@@ -63,11 +65,11 @@ class Rounds:
         self._start = self._program(_start, *inputs, level=0)
         return self._start.output
 
-    def _compile_explore(self, like: Warmup, function: Callable[..., Round], level: int) -> None:
+    def _exploring(self, like: Warmup, function: Callable[..., Round], level: int) -> Program:
         of_group = self.programs.of_group
         chains = of_group(template_of((like.points, like.scratch), skip_axes=1))
         inputs = of_group(SEED), SEED, _shared(like), chains
-        self._explore = self._program(function, *inputs, level=level)
+        return self._program(function, *inputs, level=level)
 
     def _over_groups(
         self,
@@ -113,7 +115,10 @@ class HostRounds(Rounds):
         tuner, length, done = self._tuner, self.length, int(warmup.done)
         steps, stepping = int(warmup.next_round(length)), self._stepping
         if burning := tuner.burning_in(warmup.shared):
-            program, explore = self._explore, functools.partial(self._explore, self.leaves)
+            program, explore = (
+                self._burn_in_program,
+                functools.partial(self._burn_in_program, self.leaves),
+            )
         else:
             if not self.keep:
                 idle = min(tuner.idle_until(warmup.shared) - done - 1, stepping.chunk_steps)
@@ -135,12 +140,31 @@ class HostRounds(Rounds):
         pooled = pooled._replace(shared=jax.tree.map(_like, pooled.shared, warmup.shared))
         return pooled, tuner.finish(self.job.target, pooled.shared), tuner.places(explored.seen)
 
+    def take_over(self, earlier: Warmup, x: Any) -> Warmup | None:
+        """From a warm-up with another map, and its last round. None if this map fails there."""
+        tuner, target = self._tuner, self.job.target
+        assert isinstance(tuner, GradientTuner) and self._remap
+        tuning = tuner.inherited(target, earlier.shared)
+        seen = *blank_of(self._seen[:-1]), x
+        points = self.blank.points.replace(place=earlier.points.unmapped)
+        for _ in range(SETTINGS.first_fits):
+            (sites, _), points = fetched(self._remap(self.leaves, tuning, seen, points))
+            tuning = tuning.replace(sites=sites)
+        if not np.isfinite(np.asarray(points.logdensity)).all():
+            return None
+        return self.start(tuning, points)._replace(done=earlier.done)
+
     def burn_in(self, seeds: Seed, chains: PyTree, done: int, steps: int) -> Round:
         """Part of a round for a group of other points and scratch, which first scatter."""
         shared = self.blank.shared
         shared = shared.replace(schedule=shared.schedule.replace(scatter=np.True_))
         warmup = Warmup(shared, None, None, np.int32(done), np.int32(done + steps))  # type: ignore[arg-type]
-        return self._explore(self.leaves, seeds, take(seeds, 0), warmup, chains)
+        return self._burn_in_program(self.leaves, seeds, take(seeds, 0), warmup, chains)
+
+    @functools.cached_property
+    def _burn_in_program(self) -> Program:
+        level = 1 if is_light(self.job.cost, self.groups.chains) else 3
+        return self._exploring(template_of(self.blank), _burn_in, level)
 
     def _move(self, span: Any, seeds: Seed, common: Seed, warmup: Warmup, chains: PyTree) -> Round:
         (points, scratch), tuning = chains, self._tuner.current(warmup.shared)
@@ -152,20 +176,19 @@ class HostRounds(Rounds):
         assert isinstance(tuner, MoveTuner)
         self._tuner, programs = tuner, self.programs
         self._stepping = programs.stepping(self.job, self.schedule.thin).program
-        programs.begin.compile()
 
         def blank() -> Warmup:
-            like = programs.tuning, programs.points
-            return self.start(*jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), like))
+            return self.start(*blank_of((programs.tuning, programs.points)))
 
         self.blank = programs.once(("warm-up", self.length), blank)
-        like = template_of(self.blank)
-        light = is_light(self.job.cost, self.groups.chains)
-        self._compile_explore(like, _burn_in, level=1 if light else 3)
+        if not self._resumed:  # a tuning that was learnt needs no burn-in
+            programs.begin.compile()
+            _ = self._burn_in_program
         self._remap = None
         if tuner.remaps(self.job.target):
-            seen = stacked(template_of(self._explore.output.seen, 1), self.groups.chains)
-            inputs = programs.tuning, seen, programs.points
+            step = template_of(self._stepping.output.seen, skip_axes=2)
+            self._seen = stacked(step, self.groups.chains, self.length)
+            inputs = programs.tuning, self._seen, programs.points
             self._remap = programs.compiled(("remap", self.length), _remap, *inputs, level=1)
 
 

@@ -5,17 +5,16 @@ import time
 import jax
 import numpy as np
 
-from jaxmcmc.core.arrays import PyTree, bytes_of, fetched, stacked, take, template_of
+from jaxmcmc.core.arrays import PyTree, blank_of, bytes_of, fetched, stacked, take, template_of
 from jaxmcmc.core.inputs import require_memory
 from jaxmcmc.core.random import SAMPLING, WARMING, Seed, chain_seeds
 from jaxmcmc.core.target import Point
 from jaxmcmc.engine.job import Job
 from jaxmcmc.engine.loop import first_row
 from jaxmcmc.engine.prepare import Setup
-from jaxmcmc.engine.warmup import Warmup
 from jaxmcmc.sampling.programs import Chunk, programs_for
 from jaxmcmc.sampling.resume import RunState
-from jaxmcmc.sampling.rounds import rounds_for
+from jaxmcmc.sampling.rounds import HostRounds, rounds_for
 from jaxmcmc.sampling.segments import Chains, Segment, widened
 from jaxmcmc.sampling.stores import InMemory
 from jaxmcmc.sampling.threads import ThreadPool
@@ -27,9 +26,8 @@ class Stepper:
     """It builds the programs, the slowest to compile first, and stores the rows that they make."""
 
     def __init__(self, setup: Setup, keep_warmup: bool, store: InMemory) -> None:
-        self.seed, job, _, schedule = setup
-        self.job, self.schedule = job, schedule
-        self.keep_warmup, self.store = keep_warmup, store
+        self.seed, job, _, schedule = self.setup = setup
+        self.schedule, self.keep_warmup, self.store = schedule, keep_warmup, store
         self.programs, self.leaves = programs, leaves = programs_for(job, schedule.chains)
         tunes = bool(job.tuner and schedule.warmup)
         # A chain's state is copied to and from the device and its group, as is a round's record.
@@ -39,7 +37,6 @@ class Stepper:
 
         self.rounds = rounds_for(setup, programs, leaves, keep_warmup) if tunes else None
         self.groups, self.stepping = programs.groups, programs.stepping(job, schedule.thin)
-        programs.begin.compile()
         if tunes and keep_warmup:
             x = template_of(programs.points.unmapped, skip_axes=1)
             x = stacked(x, schedule.chains, schedule.round_length)
@@ -47,28 +44,29 @@ class Stepper:
         self.row = template_of(self.stepping.program.output.rows, skip_axes=2)
         self.interrupt: KeyboardInterrupt | None = None
         """A Ctrl-C that has been put off until the state is recorded."""
+        self._last_round: PyTree = None
         self._began = time.perf_counter()
 
     def first_state(self, points: Point, positions: PyTree, tuning: PyTree) -> RunState:
         tally = template_of(self.stepping.program.output.tally, skip_axes=1)
-        zeros = jax.tree.map(lambda x: np.zeros((self.schedule.chains, *x.shape), x.dtype), tally)
         warmup = self.rounds.start(tuning, points) if self.rounds else None
-        chains = Chains(points, positions, widened(zeros))
+        chains = Chains(points, positions, widened(blank_of(tally, self.schedule.chains)))
         return RunState(chains, tuning, warmup, self.schedule.warmup > 0, 0, 0)
 
-    def state_after(self, earlier: Warmup, positions: PyTree) -> RunState:
-        """A first state that takes over from another job's warm-up."""
-        points, _, tuning = fetched(self.programs.begin(self.leaves, positions))
-        tuning = tuning.replace(superchains=earlier.shared.tuning.superchains)
-        state = self.first_state(points, positions, tuning)
-        assert state.warmup
-        warmup = state.warmup._replace(done=earlier.done)
-        return state._replace(warmup=warmup, warmed=int(earlier.done))
+    def with_job(self, job: Job, state: RunState) -> tuple[Stepper, RunState]:
+        """For the same chains under another job: its stepper, and the layout of its state."""
+        setup = self.setup._replace(job=job, starts=self.setup.starts._replace(resumed=True))
+        other = Stepper(setup, self.keep_warmup, self.store)
+        points, tuning = blank_of((other.programs.points, other.programs.tuning))
+        return other, other.first_state(points, state.chains.positions, tuning)
 
-    def positions(self, points: Point) -> PyTree:
-        like = template_of(self.programs.points.unmapped)
-        program = self.programs.compiled("positions", _positions, like, level=0)
-        return fetched(program(self.leaves, points.unmapped))
+    def handed_over(self, job: Job, state: RunState) -> tuple[Stepper, RunState]:
+        """To spend the rest of the warm-up on a job with another map, unless that map fails."""
+        other, blank = self.with_job(job, state)
+        assert isinstance(other.rounds, HostRounds) and state.warmup
+        if not (warmup := other.rounds.take_over(state.warmup, self._last_round)):
+            return self, state
+        return other, blank._replace(warmup=warmup, warmed=state.warmed)
 
     def advance(self, state: RunState, threads: ThreadPool, draws: int) -> RunState:
         if state.warmup:
@@ -130,7 +128,7 @@ class Stepper:
     def _tune(self, state: RunState, threads: ThreadPool) -> RunState:
         assert self.rounds and state.warmup
         warmup, tuning, x = self.rounds.advance(state.warmup, threads)
-        done, chains = int(warmup.done), self.schedule.chains
+        done, chains, self._last_round = int(warmup.done), self.schedule.chains, x
         if self.keep_warmup:
             self._keep_round(self._kept(self.leaves, x), state.warmed, done)
         threads.report(chains * (done - state.warmed))
@@ -148,10 +146,6 @@ class Stepper:
             _copy(window, draws, chains, 0, slice(step, step + (rows - 1) * thin + 1, thin))
             self.store.append("warmup", window, rows)
             first, step = first + rows, step + rows * thin
-
-
-def _positions(job: Job, x: PyTree) -> PyTree:
-    return jax.vmap(job.position)(x)
 
 
 def _kept(job: Job, x: PyTree) -> PyTree:

@@ -63,6 +63,8 @@ class Settings(NamedTuple):
 
     # A hierarchy's map
     remap_chains: int = 16
+    first_fits: int = 3
+    """To an earlier warm-up's draws. Each sets the next one's secants, and its deeper blocks."""
     least_change: float = 0.03
     """New sites cost the history, so they must differ by this for each time that they have."""
     great_change: float = 0.5

@@ -100,6 +100,14 @@ class GradientTuner(MoveTuner):
             remap_is_due=np.False_,
         )
 
+    def inherited(self, target: Any, earlier: Shared) -> Any:
+        """A first tuning for a target that recentres, from a warm-up that did not."""
+        tuning, scale = fetched(self.kernel.init(target)), np.array(earlier.tuning.metric.scale)
+        for block in target.hierarchy.blocks:
+            scale[block.members] = 1
+        metric, superchains = tuning.metric.replace(scale=scale), earlier.tuning.superchains
+        return tuning.replace(metric=metric, superchains=superchains, learnt=np.True_)
+
     def scratch(self, target: Target, shared: Shared) -> BurnIn:
         return BurnIn.initial(target, namespace(shared))
 
@@ -161,9 +169,10 @@ class GradientTuner(MoveTuner):
     def adopt(self, shared: Shared, proposal: PyTree) -> tuple[Shared, Any]:
         (sites, change), xp = proposal, namespace(shared)
         # The draws so far are in the old coordinates. After a great change, so is the metric.
+        afresh = (change > SETTINGS.great_change) & ~shared.tuning.learnt
         renewed = shared.replace(
             tuning=shared.tuning.replace(sites=sites),
-            phase=xp.where(change > SETTINGS.great_change, Phase.BURN_IN, shared.phase),
+            phase=xp.where(afresh, Phase.BURN_IN, shared.phase),
             rounds=0 * shared.rounds,
             remaps=shared.remaps + 1,
             heights=xp.full_like(shared.heights, -np.inf),
