@@ -41,6 +41,14 @@ class Site(Struct):
     scale: Any = None
     """For non-centred effects, theta is their `Line` in units of this, its slope at the fit."""
 
+    @property
+    def diagonal(self) -> jax.Array:
+        return self.precision if self.precision.ndim == 2 else jnp.diagonal(self.precision).T
+
+    def force(self, theta: jax.Array) -> jax.Array:
+        pull = self.precision * theta
+        return self.linear - (pull if pull.ndim == 2 else pull.sum(axis=1))
+
 
 class Line(NamedTuple):
     """What the likelihood sees of a non-centred member x: intercept + slope * x."""
@@ -168,7 +176,7 @@ def ridge(product: Product, linear: jax.Array, site: Site) -> Map:
     """
     prior, linear = product(jnp.ones_like(linear))[:, 0], (linear + site.linear)[:, 0]
     fixed = lax.stop_gradient(prior)
-    whiten = _inverse_root(site.precision[..., 0] + jnp.diag(fixed))
+    whiten = inverse_root(site.precision[..., 0] + jnp.diag(fixed))
     solved, sd, change = matmul(whiten, linear), jnp.diagonal(whiten), prior - fixed
 
     def forward(z: jax.Array) -> jax.Array:
@@ -184,7 +192,7 @@ def ridge(product: Product, linear: jax.Array, site: Site) -> Map:
     )
 
 
-def _inverse_root(matrix: jax.Array) -> jax.Array:
+def inverse_root(matrix: jax.Array) -> jax.Array:
     """L^-1, for L L' = matrix. In the loop, each row borders the inverse above it."""
     unit = jnp.eye(len(matrix), dtype=matrix.dtype)
     if len(matrix) > policy().looped_factor:

@@ -17,7 +17,7 @@ from jaxmcmc.hmc.warmup.tuner import GradientTuner, Phase
 _LEAST_ROUNDS = 4
 """Before that, a poor metric makes any model's trajectories long."""
 _SLOW = 300
-"""Gradients for each autocorrelation time. A mapped model takes about 10, but must compile again."""
+"""Gradients for each autocorrelation time. A mapped model takes about 10, but compiles again."""
 _COST = 40
 """The same bound, for each time that the map's work holds the density's."""
 _LATEST = 1 / 3

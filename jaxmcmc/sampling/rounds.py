@@ -17,7 +17,6 @@ from jaxmcmc.engine.job import Job
 from jaxmcmc.engine.prepare import Setup
 from jaxmcmc.engine.warmup import Round, Warmup, explore, pool, remap, start_warmup, tune
 from jaxmcmc.hmc.warmup.settings import SETTINGS
-from jaxmcmc.hmc.warmup.tuner import GradientTuner
 from jaxmcmc.sampling.compiling import Program
 from jaxmcmc.sampling.programs import NUMBER, SEED, Programs
 from jaxmcmc.sampling.threads import ThreadPool
@@ -140,11 +139,9 @@ class HostRounds(Rounds):
         pooled = pooled._replace(shared=jax.tree.map(_like, pooled.shared, warmup.shared))
         return pooled, tuner.finish(self.job.target, pooled.shared), tuner.places(explored.seen)
 
-    def take_over(self, earlier: Warmup, x: Any) -> Warmup | None:
+    def take_over(self, earlier: Warmup, x: Any, tuning: Any) -> Warmup | None:
         """From a warm-up with another map, and its last round. None if this map fails there."""
-        tuner, target = self._tuner, self.job.target
-        assert isinstance(tuner, GradientTuner) and self._remap
-        tuning = tuner.inherited(target, earlier.shared)
+        assert self._remap
         seen = *blank_of(self._seen[:-1]), x
         points = self.blank.points.replace(place=earlier.points.unmapped)
         for _ in range(SETTINGS.first_fits):

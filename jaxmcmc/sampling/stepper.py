@@ -12,6 +12,7 @@ from jaxmcmc.core.target import Point
 from jaxmcmc.engine.job import Job
 from jaxmcmc.engine.loop import first_row
 from jaxmcmc.engine.prepare import Setup
+from jaxmcmc.hmc.warmup.tuner import GradientTuner
 from jaxmcmc.sampling.programs import Chunk, programs_for
 from jaxmcmc.sampling.resume import RunState
 from jaxmcmc.sampling.rounds import HostRounds, rounds_for
@@ -62,9 +63,12 @@ class Stepper:
 
     def handed_over(self, job: Job, state: RunState) -> tuple[Stepper, RunState]:
         """To spend the rest of the warm-up on a job with another map, unless that map fails."""
+        tuner = job.tuner
+        assert isinstance(tuner, GradientTuner) and state.warmup
+        tuning = tuner.inherited(job.target, state.warmup.shared)  # before XLA is kept busy
         other, blank = self.with_job(job, state)
-        assert isinstance(other.rounds, HostRounds) and state.warmup
-        if not (warmup := other.rounds.take_over(state.warmup, self._last_round)):
+        assert isinstance(other.rounds, HostRounds)
+        if not (warmup := other.rounds.take_over(state.warmup, self._last_round, tuning)):
             return self, state
         return other, blank._replace(warmup=warmup, warmed=state.warmed)
 
