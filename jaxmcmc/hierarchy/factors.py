@@ -195,6 +195,7 @@ def ridge(product: Product, linear: jax.Array, site: Site) -> Map:
 def inverse_root(matrix: jax.Array) -> jax.Array:
     """L^-1, for L L' = matrix. In the loop, each row borders the inverse above it."""
     unit = jnp.eye(len(matrix), dtype=matrix.dtype)
+    matrix *= 1 + len(matrix) * np.finfo(matrix.dtype).eps * unit  # positive despite rounding
     if len(matrix) > policy().looped_factor:
         root = lax.linalg.cholesky(matrix, symmetrize_input=False)
         return solve_triangular(root, unit, lower=True)
