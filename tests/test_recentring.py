@@ -14,7 +14,7 @@ import jaxmcmc as mc
 from jaxmcmc.hierarchy import factors
 from jaxmcmc.hierarchy.sites import fit_sites
 from jaxmcmc.hierarchy.target import Hierarchical
-from jaxmcmc.sampling import host
+from jaxmcmc.sampling import host, rounds
 
 KEY = jax.random.key(0)
 pytestmark = pytest.mark.filterwarnings("error::jaxmcmc.SamplingWarning")
@@ -195,7 +195,7 @@ def test_many_chains_on_an_accelerator(accelerator, expect):
     expect(np.stack([tau := result.draws["tau"], np.log(tau)], axis=-1), exact)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_a_process_from_numpyro_has_its_exact_length_scale(expect):
     x = np.random.default_rng(0).uniform(-1, 1, 150)
     y, frequency = np.sin(4 * x) + Y[np.arange(150) % SIZE] / 100, np.arange(1, 21) * np.pi / 3
@@ -220,6 +220,30 @@ def test_a_process_from_numpyro_has_its_exact_length_scale(expect):
     expect(np.log(result.draws["length"]), np.average(grid, weights=np.exp(heights - max(heights))))
 
 
+@pytest.mark.slow
+def test_a_spline_with_a_kinked_likelihood_is_cheap():
+    x = np.linspace(0, 1, 300)
+    basis = np.maximum(x[:, None] - np.arange(SIZE) / SIZE, 0)
+    y = np.sin(8 * x) + np.random.default_rng(0).laplace(0, 0.05, 300)
+
+    def quantile(p):
+        return normal(p["a"]) - abs(y - p["m"] - basis @ (10 * p["s"] * p["a"])).sum() / 0.05
+
+    model = with_hyperprior(quantile), hierarchies.start(), mc.Auto(recentre=True)
+    result = mc.sample(KEY, *model, constraints={"s": POSITIVE})
+    assert result.stats["n_steps"].sum() < 30 * mc.diagnostics.ess(result.draws["s"])
+
+
+@pytest.mark.slow
+def test_a_map_that_fails_where_the_chains_are_is_not_used(monkeypatch, expect):
+    arguments, exact = problem(400, 3.0)
+    tried = []
+    monkeypatch.setattr(rounds.HostRounds, "take_over", lambda *_: tried.append(True))
+    result = mc.sample(KEY, **arguments)
+    assert tried and "scales" not in result.method
+    expect(result.draws["tau"], exact[0])
+
+
 def process_report():
     """The data are parameters too, so exact draws follow the model from the top."""
 
@@ -236,7 +260,7 @@ def process_report():
     return mc.testing.invariance(KEY, density, exact, mc.Auto(recentre=True), chains=4000, steps=3)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_the_map_is_invariant_and_would_be_caught_without_its_scales_jacobian(monkeypatch):
     assert process_report()
     divided = factors.Map.divided
