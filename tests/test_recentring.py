@@ -272,3 +272,15 @@ def test_the_map_is_invariant_and_would_be_caught_without_its_scales_jacobian(mo
     jax.clear_caches()
     assert not process_report()
     jax.clear_caches()
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("on_accelerator", [False, True])
+def test_many_chains_switch_with_keep_and_thin(on_accelerator, request, expect):
+    if on_accelerator:
+        request.getfixturevalue("accelerator")
+    arguments, exact = problem(400, 3.0)
+    options = {"chains": 256, "draws": 100, "thin": 2, "keep": lambda p: p["tau"]}
+    result = mc.sample(KEY, **arguments, **options, keep_warmup=True)
+    assert "for the scales tau" in result.method and not result.problems
+    expect(result.draws, exact[0])

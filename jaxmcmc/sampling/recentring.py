@@ -12,12 +12,14 @@ from jaxmcmc.core.target import Target
 from jaxmcmc.engine.job import Job
 from jaxmcmc.engine.warmup import Warmup
 from jaxmcmc.hierarchy.target import Hierarchical
-from jaxmcmc.hmc.warmup.tuner import GradientTuner, Phase
+from jaxmcmc.hmc.warmup.tuner import GradientTuner
 
 _LEAST_ROUNDS = 4
 """Before that, a poor metric makes any model's trajectories long."""
 _SLOW = 300
 """Gradients for each autocorrelation time. A mapped model takes about 10, but compiles again."""
+_SLOW_IF_LONG, _LONG = 50, 10**8
+"""Fewer suffice if the chains compute so many numbers in that time, which dwarfs compiling."""
 _COST = 40
 """The same bound, for each time that the map's work holds the density's."""
 _LATEST = 1 / 3
@@ -40,12 +42,12 @@ def recentred(job: Job) -> Job | None:
 def better_job(job: Job, warmup: Warmup) -> Job | None:
     """`recentred(job)`, if mixing is costly, and the metric fails where that map acts."""
     shared = warmup.shared
-    if not isinstance(job.tuner, GradientTuner) or shared.phase != Phase.METRIC:
+    if not isinstance(job.tuner, GradientTuner) or shared.rounds < _LEAST_ROUNDS:
         return None
-    due = shared.rounds >= _LEAST_ROUNDS and warmup.done <= _LATEST * warmup.total
-    if not due or (slowness := shared.step.cost / shared.fit.decay) < _SLOW:
-        return None
-    if not (other := recentred(job)):
+    due = warmup.done <= _LATEST * warmup.total
+    slowness = float(shared.step.cost / shared.fit.decay)
+    long = slowness * job.cost.work * shared.schedule.chains > _LONG
+    if not (due and slowness > (_SLOW_IF_LONG if long else _SLOW) and (other := recentred(job))):
         return None
     hierarchy: Any = other.target.hierarchy  # type: ignore[attr-defined]
     repays = slowness > _COST * hierarchy.work / job.cost.work
