@@ -22,6 +22,8 @@ _SLOW_IF_LONG, _LONG = 50, 10**8
 """Fewer suffice if the chains compute so many numbers in that time, which dwarfs compiling."""
 _COST = 40
 """The same bound, for each time that the map's work holds the density's."""
+_CONFINED = 1.5
+"""An effect's sd over its Fisher scale. It is 1 where the data are too weak to tie it to others."""
 _LATEST = 1 / 3
 """Of the warm-up. The sites are fitted in its first half."""
 
@@ -40,7 +42,8 @@ def recentred(job: Job) -> Job | None:
 
 
 def better_job(job: Job, warmup: Warmup) -> Job | None:
-    """`recentred(job)`, if mixing is costly, and the metric fails where that map acts."""
+    """`recentred(job)`, if mixing is costly, the data confine its effects, and the metric fails
+    where that map acts."""
     shared = warmup.shared
     if not isinstance(job.tuner, GradientTuner) or shared.rounds < _LEAST_ROUNDS:
         return None
@@ -51,7 +54,10 @@ def better_job(job: Job, warmup: Warmup) -> Job | None:
         return None
     hierarchy: Any = other.target.hierarchy  # type: ignore[attr-defined]
     repays = slowness > _COST * hierarchy.work / job.cost.work
-    return other if repays and hierarchy.recentres(np.argmax(shared.fit.spread)) else None
+    metric, spread = shared.tuning.metric, shared.fit.spread
+    ratios = spread * np.sqrt(metric.variances) / metric.scale
+    confined = any(ratios[x.members].max() > _CONFINED for x in hierarchy.blocks if x.effects)
+    return other if repays and confined and hierarchy.recentres(np.argmax(spread)) else None
 
 
 def is_recentred(tuning: PyTree) -> bool:
