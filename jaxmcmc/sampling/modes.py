@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxmcmc.core.arrays import PyTree, fetched, put, take, template_of
+from jaxmcmc.core.arrays import PyTree, blank_of, fetched, put, take, template_of
 from jaxmcmc.core.backend import chain_width
 from jaxmcmc.core.random import SEARCHING, Seed, chain_seeds
 from jaxmcmc.core.target import Point, Target
@@ -67,7 +67,7 @@ class Explorer:
 
     def look(self, points: Point) -> Findings:
         """From the chains' first points."""
-        self._like = jax.tree.map(lambda x: np.zeros_like(x[0]), points)
+        self._like = blank_of(template_of(points, skip_axes=1))
         generator = np.random.default_rng([int(word[0]) for word in self._seeds])
         sizes = list(map(math.prod, self.target.free_shapes))
         tools = Tools(self._read, self._send, self._resume)

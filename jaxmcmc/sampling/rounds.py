@@ -114,10 +114,8 @@ class HostRounds(Rounds):
         tuner, length, done = self._tuner, self.length, int(warmup.done)
         steps, stepping = int(warmup.next_round(length)), self._stepping
         if burning := tuner.burning_in(warmup.shared):
-            program, explore = (
-                self._burn_in_program,
-                functools.partial(self._burn_in_program, self.leaves),
-            )
+            program = self._burn_in_program
+            explore = functools.partial(program, self.leaves)
         else:
             if not self.keep:
                 idle = min(tuner.idle_until(warmup.shared) - done - 1, stepping.chunk_steps)

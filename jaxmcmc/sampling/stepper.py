@@ -27,8 +27,9 @@ class Stepper:
     """It builds the programs, the slowest to compile first, and stores the rows that they make."""
 
     def __init__(self, setup: Setup, keep_warmup: bool, store: InMemory) -> None:
-        self.seed, job, _, schedule = self.setup = setup
-        self.schedule, self.keep_warmup, self.store = schedule, keep_warmup, store
+        job, schedule = setup.job, setup.schedule
+        self.setup, self.schedule = setup, schedule
+        self.keep_warmup, self.store = keep_warmup, store
         self.programs, self.leaves = programs, leaves = programs_for(job, schedule.chains)
         tunes = bool(job.tuner and schedule.warmup)
         # A chain's state is copied to and from the device and its group, as is a round's record.
@@ -99,7 +100,8 @@ class Stepper:
         start: int,
         end: int,
     ) -> tuple[Chains, int]:
-        thin, seeds = self.schedule.thin, chain_seeds(self.seed, purpose, self.schedule.chains)
+        thin = self.schedule.thin
+        seeds = chain_seeds(self.setup.seed, purpose, self.schedule.chains)
         own, common, first = self.groups.split(seeds), take(seeds, 0), start // thin
         if table:
             window, rows = self.store.window(table, first, end // thin - first)

@@ -168,7 +168,8 @@ class GradientTuner(MoveTuner):
 
     def adopt(self, shared: Shared, proposal: PyTree) -> tuple[Shared, Any]:
         (sites, change), xp = proposal, namespace(shared)
-        # The draws so far are in the old coordinates. After a great change, so is the metric.
+        # The draws so far are in the old coordinates. After a great change, so is the metric,
+        # unless it was learnt: those chains are in the typical set, and have no burn-in compiled.
         afresh = (change > SETTINGS.great_change) & ~shared.tuning.learnt
         renewed = shared.replace(
             tuning=shared.tuning.replace(sites=sites),
